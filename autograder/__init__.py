@@ -1,0 +1,33 @@
+"""The grader and notebook support of the torch-patterns course.
+
+Names load on first use, so that commands which need no torch start quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autograder.exercises import grade
+    from autograder.grading.devices import choose_device
+    from autograder.grading.verdict import Verdict
+    from autograder.study.checks import check, hidden_test
+    from autograder.study.help import hint, solution
+
+__version__ = "0.1.0"
+__all__ = ["Verdict", "check", "choose_device", "grade", "hidden_test", "hint", "solution"]
+
+_HOMES = {
+    "Verdict": "grading.verdict",
+    "check": "study.checks",
+    "choose_device": "grading.devices",
+    "grade": "exercises",
+    "hidden_test": "study.checks",
+    "hint": "study.help",
+    "solution": "study.help",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autograder' has no attribute {name!r}")
+    return getattr(import_module(f"autograder.{_HOMES[name]}"), name)

@@ -1,0 +1,33 @@
+"""The `torch-patterns` command: argument parsing and printing only. Each command imports its own needs."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from autograder import __version__
+from autograder.cli import build
+
+COMMANDS = (build,)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a Windows console may lack a character of a file name
+            stream.reconfigure(errors="backslashreplace")
+    parser = argparse.ArgumentParser(
+        prog="torch-patterns", description="Learn to write a correct PyTorch training loop."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.register(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except (ValueError, OSError) as error:
+        print(f"torch-patterns: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,1 @@
+"""Exercises, their criteria, and running them against an answer."""

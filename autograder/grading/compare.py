@@ -1,0 +1,122 @@
+"""Checks the form of what an answer returns, and compares tensors with a reference."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autograder.grading.exercise import Failure
+
+TOLERANCE = 1e-4
+"""Relative. Far above float32's rounding in another order of operations, far below any mistake."""
+
+Suspect = tuple[str, Tensor | float, str]
+"""A mistake, the value that it would produce, and the evidence to give if that value was seen."""
+
+
+def kind_of(value: object) -> str:
+    if value is None:
+        return "None"
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return f"a value of type {type(value).__name__}"
+
+
+def expect_tensor(value: Any, shape: Sequence[int] | None = None, what: str = "The result") -> Tensor:
+    if not isinstance(value, Tensor):
+        raise Failure("wrong-type", f"{what} should be a tensor, but is {kind_of(value)}.")
+    if shape is not None and value.shape != tuple(shape):
+        raise Failure("wrong-shape", f"{what} should have shape {tuple(shape)}, not {tuple(value.shape)}.")
+    return value
+
+
+def expect_float(value: Any, what: str = "The result") -> float:
+    if not isinstance(value, float):
+        raise Failure("wrong-type", f"{what} should be a Python float, but is {kind_of(value)}.")
+    return value
+
+
+def expect_floats(value: Any, length: int, what: str = "The result") -> list[float]:
+    if not isinstance(value, list | tuple):
+        raise Failure("wrong-type", f"{what} should be a list, but is {kind_of(value)}.")
+    if len(value) != length:
+        raise Failure("wrong-shape", f"{what} should have {length} entries, not {len(value)}.")
+    for entry in value:
+        if isinstance(entry, Tensor):
+            expect_detached(entry, "An entry of the list")
+    return [expect_float(entry, "Each entry") for entry in value]
+
+
+def expect_detached(tensor: Tensor, what: str = "The result") -> None:
+    if tensor.grad_fn is not None:
+        raise Failure("graph-retained", f"{what} still has a `grad_fn`, so whoever keeps it keeps its graph.")
+    if tensor.requires_grad:
+        raise Failure(
+            "graph-retained", f"{what} requires grad, so whatever is computed from it builds a graph."
+        )
+
+
+def _vector(value: Tensor | float | Sequence[float]) -> Tensor:
+    return torch.as_tensor(value, dtype=torch.float64).detach().cpu().flatten()
+
+
+def distance(got: Tensor | float | Sequence[float], expected: Tensor | float | Sequence[float]) -> float:
+    """The length of the difference, as a fraction of the expected length. NaN is infinitely far."""
+    ours, theirs = _vector(expected), _vector(got)
+    if ours.shape != theirs.shape:
+        return math.inf
+    relative = float((theirs - ours).norm() / ours.norm().clamp_min(1e-30))
+    return math.inf if math.isnan(relative) else relative
+
+
+def close(
+    got: Tensor | float | Sequence[float],
+    expected: Tensor | float | Sequence[float],
+    tolerance: float = TOLERANCE,
+) -> bool:
+    return distance(got, expected) <= tolerance
+
+
+def multiple(got: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> float | None:
+    """The factor k for which `got` is k times `expected`, if there is one other than zero."""
+    ours, theirs = _vector(expected), _vector(got)
+    if ours.shape != theirs.shape:
+        return None
+    factor = float(theirs @ ours / (ours @ ours))
+    return factor if factor != 0 and close(theirs, factor * ours, tolerance) else None
+
+
+def describe_factor(factor: float) -> str:
+    """Completes "Your gradient ..."."""
+    if factor < 0:
+        return "points the opposite way"
+    size = f"{factor:.2f} times too large" if factor > 1 else f"{1 / factor:.2f} times too small"
+    return f"points the right way but is {size}"
+
+
+def expect_close(
+    got: Tensor | float,
+    expected: Tensor | float,
+    what: str,
+    suspects: Iterable[Suspect] = (),
+    tolerance: float = TOLERANCE,
+) -> None:
+    """Pass if the values agree. Otherwise blame the first suspect whose value was seen, or nobody.
+
+    `suspects` may be a generator, which then runs only after a mismatch.
+    """
+    if close(got, expected, tolerance):
+        return
+    for mistake, value, evidence in suspects:
+        if close(got, value, tolerance):
+            raise Failure(mistake, evidence)
+    ours, theirs = _vector(expected), _vector(got)
+    if not theirs.isfinite().all():
+        seen = "holds NaN or infinity"
+    elif ours.numel() == theirs.numel() == 1:
+        seen = f"is {float(theirs):.6g}, and should be {float(ours):.6g}"
+    else:
+        seen = f"is off by {100 * distance(got, expected):.3g}% of the right one's norm"
+    raise Failure(None, f"{what} {seen}. No known mistake gives this value.")

@@ -1,0 +1,136 @@
+"""Runs an exercise's criteria against an answer."""
+
+import inspect
+import os
+import time
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from autograder import mistakes
+from autograder.grading import errors
+from autograder.grading.exercise import Criterion, Exercise, Failure, NotAttempted, Trial, Undecided
+from autograder.grading.isolation import isolated, standardise
+from autograder.grading.verdict import Result, Status, Verdict
+from autograder.grading.watchdog import TimeUp, run_within
+
+
+def judge(
+    exercise: Exercise, answers: Sequence[Any], seed: int | None, device: torch.device, timeout: float | None
+) -> Verdict:
+    limit = _time_limit(exercise, timeout)
+    if problem := _signature_problem(exercise, answers):
+        result = Result("the answer has the task's signature", "failed", problem, "wrong-signature")
+        return Verdict(exercise.name, "failed", 0.0, (result,))
+    if all(map(errors.has_empty_body, answers)):
+        return Verdict(exercise.name, "not attempted", 0.0, note="The function's body is empty.")
+
+    trial = Trial(tuple(answers), device, f"{exercise.name}/{'practice' if seed is None else seed}")
+    results: list[Result] = []
+    with isolated(device) as printed:
+        _warm_up(device)
+        deadline = time.monotonic() + limit
+        try:
+            for criterion in exercise.criteria:
+                results.append(run_within(deadline - time.monotonic(), partial(_apply, criterion, trial)))
+        except NotAttempted as untouched:
+            return Verdict(exercise.name, "not attempted", 0.0, note=str(untouched))
+        except TimeUp:
+            pass
+    return _conclude(exercise, results, limit, printed.text)
+
+
+def _time_limit(exercise: Exercise, timeout: float | None) -> float:
+    wanted = (
+        timeout if timeout is not None else os.environ.get("TORCH_PATTERNS_TIMEOUT") or exercise.time_limit
+    )
+    try:
+        if float(wanted) > 0:
+            return float(wanted)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"timeout and TORCH_PATTERNS_TIMEOUT take a positive number of seconds, not {wanted!r}.")
+
+
+def _signature_problem(exercise: Exercise, answers: Sequence[Any]) -> str | None:
+    if len(answers) != len(exercise.signatures):
+        wanted = " and ".join(f"`{name}`" for name in exercise.answer_names)
+        return f"The check takes {wanted}, but was given {len(answers)} values."
+    for answer, signature in zip(answers, exercise.signatures, strict=True):
+        if not callable(answer):
+            return f"Expected `{signature}`, but got a value of type {type(answer).__name__}."
+        arguments = [name for name in signature.partition("(")[2].rstrip(")").split(",") if name]
+        try:
+            # torch's decorators keep a signature; the learner's own may change it.
+            code = getattr(answer, "__code__", None)
+            own = code is not None and errors.is_learners(code.co_filename)
+            inspect.signature(answer, follow_wrapped=not own).bind(*arguments)
+        except TypeError as error:
+            return f"The check calls `{signature}`, and yours cannot be called so: {error}."
+        except ValueError:  # some built-in callables have no signature to inspect
+            pass
+    return None
+
+
+@cache
+def _warm_up(device: torch.device) -> None:
+    """Pay for torch's lazy imports and the device's start before the answer's time runs."""
+    weight = torch.zeros(2, 2, device=device, requires_grad=True)
+    (weight @ weight).sum().backward()
+    torch.optim.SGD([weight]).step()
+
+
+def _apply(criterion: Criterion, trial: Trial) -> Result:
+    standardise()
+    trial.reseed(criterion.test.__name__)
+    try:
+        criterion.test(trial)
+    except Failure as failure:
+        return Result(criterion.demand, "failed", failure.evidence, failure.mistake)
+    except Undecided as undecided:
+        return Result(criterion.demand, "not run", str(undecided))
+    except (NotAttempted, TimeUp, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        return _explain(criterion, error)
+    return Result(criterion.demand, "ok")
+
+
+def _explain(criterion: Criterion, error: BaseException) -> Result:
+    frames = errors.learner_frames(error)
+    if errors.is_placeholder(error):
+        place = frames[-1].partition(":")[0]
+        raise NotAttempted(
+            f"The starter's `raise NotImplementedError()` is still there ({place}). "
+            "Replace it, run that cell again, and then this one."
+        )
+    summary = errors.summarise(error)
+    if not frames:
+        evidence = f"The check could not go on with what your code returned or left behind. {summary}"
+        return Result(criterion.demand, "failed", evidence)
+    evidence = f"Your code raised {summary}"
+    return Result(criterion.demand, "failed", evidence, mistakes.recognise(summary), tuple(frames))
+
+
+def _conclude(exercise: Exercise, results: list[Result], limit: float, printed: str) -> Verdict:
+    unreached = [Result(criterion.demand, "not run") for criterion in exercise.criteria[len(results) :]]
+    met = [
+        criterion
+        for criterion, result in zip(exercise.criteria, results, strict=False)
+        if result.outcome == "ok"
+    ]
+    earns = any(not criterion.guard for criterion in met)
+    status: Status = "passed" if len(met) == len(exercise.criteria) else "failed"
+    note = ""
+    if unreached:
+        status = "timed out"
+        note = (
+            f"The check was stopped after {limit:g} s. Look for a loop that never ends. "
+            "On a slow machine, allow more time with `timeout=` or TORCH_PATTERNS_TIMEOUT."
+        )
+    elif met and not earns:
+        note = "No points yet: those met so far count once another one is met too."
+    score = len(met) / len(exercise.criteria) if earns else 0.0
+    return Verdict(exercise.name, status, score, (*results, *unreached), note, printed)

@@ -1,0 +1,184 @@
+"""Small learning problems to run answers on. Sizes, layers and values all come from the trial's seed."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from autograder.grading.exercise import Trial
+from autograder.probes.loop import flat_gradient
+
+Batch = tuple[Tensor, Tensor]
+
+
+class FixedDropout(nn.Dropout):
+    """Always drops the same features, so no verdict depends on when an answer draws random numbers."""
+
+    def __init__(self) -> None:
+        super().__init__(p=0.25)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return input
+        kept = torch.arange(input.shape[-1], device=input.device) % 4 != 1
+        return input * kept / (1 - self.p)
+
+
+class Loader(DataLoader[tuple[Tensor, ...]]):
+    """A DataLoader over ready batches of any sizes. `len(loader.dataset)` is the number of samples."""
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        super().__init__(TensorDataset(*join(batches)), batch_size=len(batches[0][0]))
+        self._batches = list(batches)
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    inputs, targets = zip(*batches, strict=True)
+    return torch.cat(inputs), torch.cat(targets)
+
+
+def uneven_sizes(trial: Trial, count: int) -> list[int]:
+    """Batch sizes that all differ, the last being much the smallest. None is 1, which BatchNorm refuses."""
+    return [*trial.rng.sample(range(7, 9 + 2 * count), count - 1), trial.rng.randint(2, 3)]
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    model: nn.Module
+    criterion: nn.Module
+    optimizer: torch.optim.Optimizer
+    draw: Callable[[int], Batch]
+    twin: nn.Module
+    """A copy of the model as it began, which the answer never sees: for reference results."""
+
+    def batches(self, sizes: Sequence[int]) -> list[Batch]:
+        """Batches on the model's device. Their scales differ, so their losses and gradients do."""
+        device = next(self.twin.parameters()).device
+        drawn = [self.draw(size) for size in sizes]
+        return [((x * (1 + index % 3 / 2)).to(device), y.to(device)) for index, (x, y) in enumerate(drawn)]
+
+    def reference(
+        self, weights: Tensor, batch: Batch, *, training: bool = True, autocast: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss and the flat gradient of one batch, at these flat weights."""
+        nn.utils.vector_to_parameters(weights.clone(), self.twin.parameters())
+        self.twin.train(training).zero_grad()
+        with torch.enable_grad():
+            with torch.autocast(weights.device.type, dtype=autocast, enabled=autocast is not None):
+                loss = self.criterion(self.twin(batch[0]), batch[1])
+            loss.backward()
+        return loss.detach(), flat_gradient(self.twin)
+
+
+def make_problem(
+    trial: Trial,
+    name: str,
+    model: nn.Module,
+    criterion: nn.Module,
+    optimizer: Callable[..., torch.optim.Optimizer],
+    draw: Callable[[int], Batch],
+) -> Problem:
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.track_running_stats:
+            assert layer.running_mean is not None and layer.running_var is not None
+            layer.running_mean.normal_(0, 0.3)  # as after some training: a reset must show
+            layer.running_var.uniform_(0.5, 1.5)
+    model.to(trial.device)
+    return Problem(name, model, criterion, optimizer(model.parameters()), draw, copy.deepcopy(model))
+
+
+def _activation(trial: Trial) -> nn.Module:
+    return trial.rng.choice([nn.Tanh, nn.GELU, nn.SiLU, nn.ELU])()
+
+
+def classifier(trial: Trial, *, batchnorm: bool = True) -> Problem:
+    features, width, classes = trial.rng.randint(5, 9), trial.rng.randint(12, 20), trial.rng.randint(3, 6)
+    model = nn.Sequential(
+        nn.Linear(features, width, bias=not batchnorm),
+        nn.BatchNorm1d(width) if batchnorm else nn.Identity(),
+        _activation(trial),
+        FixedDropout(),
+        nn.Linear(width, classes),
+    )
+    return make_problem(
+        trial,
+        "a classifier",
+        model,
+        nn.CrossEntropyLoss(),
+        partial(torch.optim.SGD, lr=trial.rng.uniform(0.05, 0.1), momentum=0.9),
+        lambda size: (torch.randn(size, features), torch.randint(classes, (size,))),
+    )
+
+
+def regressor(trial: Trial) -> Problem:
+    """It has no dropout and no BatchNorm, and several outputs for each sample."""
+    features, width, outputs = trial.rng.randint(3, 7), trial.rng.randint(8, 14), trial.rng.randint(2, 4)
+    model = nn.Sequential(
+        nn.Linear(features, width), nn.LayerNorm(width), _activation(trial), nn.Linear(width, outputs)
+    )
+    return make_problem(
+        trial,
+        "a regression model",
+        model,
+        trial.rng.choice([nn.MSELoss, nn.SmoothL1Loss])(),
+        partial(torch.optim.Adam, lr=trial.rng.uniform(0.01, 0.03)),
+        lambda size: (torch.randn(size, features), torch.randn(size, outputs) * 2 + 1),
+    )
+
+
+def image_classifier(trial: Trial, *, batchnorm: bool = True) -> Problem:
+    """Its layers are nested, so that code which looks only at `children()` misses some."""
+    side, channels, classes = trial.rng.randint(4, 6), trial.rng.randint(2, 4), trial.rng.randint(3, 5)
+    norm = nn.BatchNorm2d(channels, momentum=0.3) if batchnorm else nn.GroupNorm(1, channels)
+    model = nn.Sequential(
+        nn.Sequential(nn.Conv2d(1, channels, 3, bias=False), norm, _activation(trial)),
+        nn.Sequential(nn.Flatten(), FixedDropout(), nn.Linear(channels * (side - 2) ** 2, classes)),
+    )
+    return make_problem(
+        trial,
+        "a convolutional classifier",
+        model,
+        nn.CrossEntropyLoss(label_smoothing=0.1),
+        partial(torch.optim.AdamW, lr=trial.rng.uniform(0.01, 0.02), weight_decay=0.1),
+        lambda size: (torch.randn(size, 1, side, side), torch.randint(classes, (size,))),
+    )
+
+
+def partly_frozen(trial: Trial) -> Problem:
+    """Its first layer is frozen, and it has one output for each sample."""
+    features, width = trial.rng.randint(4, 8), trial.rng.randint(8, 12)
+    model = nn.Sequential(
+        nn.Linear(features, width).requires_grad_(False),
+        _activation(trial),
+        FixedDropout(),
+        nn.Linear(width, 1),
+    )
+    return make_problem(
+        trial,
+        "a model with a frozen layer",
+        model,
+        nn.BCEWithLogitsLoss(),
+        partial(torch.optim.RMSprop, lr=trial.rng.uniform(0.005, 0.02)),
+        lambda size: (torch.randn(size, features), torch.randint(2, (size, 1)).float()),
+    )
+
+
+def problems(trial: Trial, *, batchnorm: bool = True) -> list[Problem]:
+    """Four problems, each with its own kind of model, loss and optimizer."""
+    return [
+        classifier(trial, batchnorm=batchnorm),
+        regressor(trial),
+        image_classifier(trial, batchnorm=batchnorm),
+        partly_frozen(trial),
+    ]

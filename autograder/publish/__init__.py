@@ -1,0 +1,1 @@
+"""Turns the sources in lessons/ into notebooks."""

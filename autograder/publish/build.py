@@ -1,0 +1,47 @@
+"""Builds solutions/ and notebooks/ from lessons/."""
+
+from pathlib import Path
+
+from autograder.publish.notebooks import as_text, learner_notebook, solution_notebook, spoilers
+from autograder.publish.source import read_source
+
+BUILT = ("notebooks/*.ipynb", "solutions/*.ipynb", "solutions/help/*.json")
+
+
+def find_checkout(start: Path) -> Path:
+    for folder in (start, *start.parents):
+        if any(folder.glob("lessons/[0-9][0-9]_*.py")):
+            return folder
+    raise ValueError(f"There are no lessons/NN_name.py in {start} or above it. Run this in a checkout.")
+
+
+def render(root: Path) -> dict[Path, str]:
+    """What every built file should hold."""
+    files = {}
+    for path in sorted(root.glob("lessons/[0-9][0-9]_*.py")):
+        try:
+            source = read_source(path)
+            solution = solution_notebook(source)
+            files[root / "solutions" / f"{source.name}.ipynb"] = as_text(solution)
+            files[root / "notebooks" / f"{source.name}.ipynb"] = as_text(learner_notebook(solution))
+            files[root / "solutions" / "help" / f"{source.name}.json"] = spoilers(source)
+        except (ValueError, RuntimeError) as error:  # nbgrader's preprocessors raise RuntimeError
+            raise ValueError(f"{path.relative_to(root).as_posix()}: {error}") from error
+    return files
+
+
+def stale(files: dict[Path, str]) -> list[Path]:
+    return [path for path, text in files.items() if not path.is_file() or path.read_bytes() != text.encode()]
+
+
+def strays(root: Path, files: dict[Path, str]) -> list[Path]:
+    """Files among the built ones that no lesson makes. They may be someone's work, so they are only named."""
+    return sorted(path for pattern in BUILT for path in root.glob(pattern) if path not in files)
+
+
+def write(files: dict[Path, str]) -> list[Path]:
+    changed = stale(files)
+    for path in changed:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(files[path].encode())
+    return changed

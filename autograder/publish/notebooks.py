@@ -1,0 +1,169 @@
+"""Makes a lesson's nbgrader source notebook, the learner's notebook, and its spoilers."""
+
+import copy
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbgrader import preprocessors
+
+from autograder import course
+from autograder.exercises import find_exercise
+from autograder.grading.exercise import Exercise
+from autograder.publish.questions import fold_question, is_question
+from autograder.publish.source import Source
+
+KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+REPAIR_MARK = "# To repair: delete the two lines above and this one, then correct the code below."
+
+# The steps of `nbgrader generate_assignment` that need no gradebook, in its order.
+RELEASE_STEPS = (
+    preprocessors.LockCells,
+    preprocessors.ClearSolutions,
+    preprocessors.ClearOutput,
+    preprocessors.ClearHiddenTests,
+    preprocessors.ComputeChecksums,
+    preprocessors.CheckCellMetadata,
+)
+
+
+def _graded_cell(
+    cell_id: str, text: str, *, solution: bool = False, points: int | None = None
+) -> NotebookNode:
+    marks: dict[str, Any] = {
+        "schema_version": 3,
+        "grade_id": cell_id,
+        "solution": solution,
+        "grade": points is not None,
+        "locked": points is not None,
+        "task": False,
+    }
+    if points is not None:
+        marks["points"] = points
+    return new_code_cell(text, id=cell_id, metadata={"nbgrader": marks})
+
+
+def _stopping_before_repair(answer: str) -> str:
+    """The code to repair follows the solution in the same function, and must not run after it."""
+
+    def stop(region: re.Match[str]) -> str:
+        indent, body, end = region.groups()
+        returns = re.search(rf"^{indent}return\b", body, flags=re.MULTILINE)
+        added = "" if returns else f"{indent}return\n"
+        return f"{indent}### BEGIN SOLUTION\n{body}{added}{end}"
+
+    repaired = (
+        rf"^( +)### BEGIN SOLUTION\n((?:(?! *###).*\n)*)(\1### END SOLUTION\n\1{re.escape(REPAIR_MARK)})"
+    )
+    return re.sub(repaired, stop, answer, flags=re.MULTILINE)
+
+
+def _exercise_cells(exercise: Exercise, answer: str) -> Iterator[NotebookNode]:
+    if "### BEGIN SOLUTION" not in answer:
+        raise ValueError(f"the exercise {exercise.name} has no ### BEGIN SOLUTION")
+    if answer.count("# To repair") != answer.count(REPAIR_MARK):
+        raise ValueError(
+            f"in the exercise {exercise.name}, code to repair must follow the line {REPAIR_MARK!r}"
+        )
+    arguments = ", ".join([f'"{exercise.name}"', *exercise.answer_names])
+    test = (
+        f"check({arguments}, device=device)\n"
+        "### BEGIN HIDDEN TESTS\n"
+        "from autograder import hidden_test\n\n"
+        f"hidden_test({arguments}, points={exercise.points})\n"
+        "### END HIDDEN TESTS"
+    )
+    yield _graded_cell(f"{exercise.name}-answer", _stopping_before_repair(answer), solution=True)
+    yield _graded_cell(f"{exercise.name}-test", test, points=exercise.points)
+    yield new_code_cell(f'hint("{exercise.name}")', id=f"{exercise.name}-hint", metadata={"tags": ["demo"]})
+
+
+def _cells(source: Source, claims: bool) -> Iterator[NotebookNode]:
+    section, counts = "top", Counter[str]()
+    for cell in source.cells:
+        if cell.role == "text" and (heading := re.match(r"##+ (.+)", cell.text)):
+            section = re.sub(r"[^a-z0-9]+", "-", heading[1].lower()).strip("-")[:50]
+        if cell.role in ("text", "demo"):
+            counts[section] += 1
+        cell_id = f"{section}-{counts[section]}"
+        if cell.role == "text":
+            yield new_markdown_cell(
+                fold_question(cell.text) if is_question(cell.text) else cell.text, id=cell_id
+            )
+        elif cell.role == "demo":
+            yield new_code_cell(cell.text, id=cell_id, metadata={"tags": ["demo"]})
+        elif cell.role == "claims" and claims:
+            yield new_code_cell(cell.text, metadata={"tags": ["claims"]})
+        elif cell.role == "setup":  # not locked: learners choose their device here, and add imports
+            yield new_code_cell(cell.text, id="setup", metadata={"deletable": False, "tags": ["setup"]})
+        elif cell.role == "given":
+            given = _graded_cell(f"{cell.name}-given", cell.text)
+            given.metadata.nbgrader.locked = True
+            yield given
+        elif cell.role == "exercise":
+            yield from _exercise_cells(find_exercise(cell.name), cell.text)
+
+
+def solution_notebook(source: Source, *, claims: bool = False) -> NotebookNode:
+    """With `claims`, the cells that assert the prose's statements stay in, for the tests."""
+    exercises = [find_exercise(name) for name in source.named("exercise")]
+    for exercise in exercises:
+        if exercise.lesson != source.name:
+            raise ValueError(f"the exercise {exercise.name} says that its lesson is {exercise.lesson}")
+    about = {
+        "format": course.FORMAT,
+        "lesson": source.name,
+        "title": source.title,
+        "summary": source.summary,
+        "minutes": source.minutes,
+        "exercises": [
+            {"name": exercise.name, "points": exercise.points, "answers": list(exercise.answer_names)}
+            for exercise in exercises
+        ],
+    }
+    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}, "torch_patterns": about}
+    return new_notebook(cells=list(_cells(source, claims)), metadata=metadata)
+
+
+def learner_notebook(solution: NotebookNode) -> NotebookNode:
+    notebook = copy.deepcopy(solution)
+    for step in RELEASE_STEPS:
+        notebook, _ = step().preprocess(notebook, {})
+    return notebook
+
+
+def solution_code(answer_cell: str) -> str:
+    """An answer cell without nbgrader's marks, and without the code that it replaces."""
+    repair = rf"^( *){re.escape(REPAIR_MARK)}\n(?:\1.*\n|\n(?=\n*\1))*"
+    code = re.sub(repair, "", answer_cell + "\n", flags=re.MULTILINE)
+    return re.sub(r"^ *### (BEGIN|END) SOLUTION\n", "", code, flags=re.MULTILINE).strip()
+
+
+def _unwrapped(markdown: str) -> str:
+    return re.sub(r"(?<!\n)\n(?!\n)", " ", markdown)
+
+
+def spoilers(source: Source) -> str:
+    final_hints, explanations = source.named("final_hint"), source.named("explanation")
+    exercises = {}
+    for name, answer in source.named("exercise").items():
+        if name not in final_hints or name not in explanations:
+            raise ValueError(
+                f'the exercise {name} needs a final_hint="{name}" and an explanation="{name}" cell'
+            )
+        exercises[name] = {
+            "final_hint": _unwrapped(final_hints[name]),
+            "code": solution_code(answer),
+            "explanation": _unwrapped(explanations[name]),
+        }
+    return json.dumps({"format": course.FORMAT, "exercises": exercises}, indent=1, ensure_ascii=False) + "\n"
+
+
+def as_text(notebook: NotebookNode) -> str:
+    nbformat.validate(notebook)
+    return str(nbformat.writes(notebook)) + "\n"

@@ -1,0 +1,64 @@
+"""Reads a lesson's source: a jupytext percent file whose cells say what they are for."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import jupytext
+from nbformat import NotebookNode
+
+Role = Literal["text", "demo", "setup", "claims", "given", "exercise", "final_hint", "explanation"]
+_NAMED: dict[str, tuple[Role, ...]] = {
+    "code": ("given", "exercise"),
+    "markdown": ("final_hint", "explanation"),
+}
+_TAGGED: tuple[Role, ...] = ("setup", "claims")
+
+
+@dataclass(frozen=True)
+class Cell:
+    role: Role
+    text: str
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    title: str
+    summary: str
+    minutes: int
+    cells: tuple[Cell, ...]
+
+    def named(self, role: Role) -> dict[str, str]:
+        return {cell.name: cell.text for cell in self.cells if cell.role == role}
+
+
+def _cell(node: NotebookNode) -> Cell:
+    marks = {key: value for key, value in node.metadata.items() if not key.startswith("lines_to_")}
+    text = node.source.strip("\n")
+    if not marks:
+        return Cell("demo" if node.cell_type == "code" else "text", text)
+    for role in _NAMED.get(node.cell_type, ()):
+        if list(marks) == [role]:
+            return Cell(role, text, marks[role])
+    for role in _TAGGED:
+        if marks == {"tags": [role]} and node.cell_type == "code":
+            return Cell(role, text)
+    raise ValueError(f"a {node.cell_type} cell is marked {marks}, which means nothing to the build")
+
+
+def read_source(path: Path) -> Source:
+    notebook = jupytext.reads(path.read_text(encoding="utf-8-sig"), fmt="py:percent")
+    cells = tuple(map(_cell, notebook.cells))
+    opening = cells[0].text if cells else ""
+    head = re.match(r"# (\d\d)\. (.+)\n\n\*(.+)\*\n", opening)
+    minutes = re.search(r"About (\d+) minutes", opening)
+    if not head or not minutes or not path.stem.startswith(head[1] + "_"):
+        raise ValueError(
+            'the first cell must open with "# NN. Title" and a one-line *summary*, and say "About N minutes"'
+        )
+    if [cell.role for cell in cells].count("setup") != 1:
+        raise ValueError('a lesson needs exactly one cell with tags=["setup"]')
+    return Source(path.stem, head[2], head[3], int(minutes[1]), cells)

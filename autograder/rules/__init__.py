@@ -1,0 +1,9 @@
+"""Rules name a mistake from recorded events alone, with no reference run. One function per mistake."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    mistake: str
+    evidence: str

@@ -1,0 +1,33 @@
+"""Rules on graphs that live longer than they are needed."""
+
+from collections.abc import Sequence
+
+from autograder.probes.loop import Event, Forward, only
+from autograder.rules import Finding
+
+
+def graphs_pile_up(events: Sequence[Event]) -> Finding | None:
+    """A forward pass began while an earlier one's activations were still saved."""
+    passes = only(Forward, events)
+    most = max((forward.graphs_alive for forward in passes), default=0)
+    if not most:
+        return None
+    number = [forward.graphs_alive for forward in passes].index(most) + 1
+    earlier = "an earlier pass" if most == 1 else f"{most} earlier passes"
+    return Finding(
+        "graph-retained", f"When forward pass {number} began, the activations of {earlier} were still saved."
+    )
+
+
+def unused_graph(events: Sequence[Event]) -> Finding | None:
+    """Autograd recorded a pass that was never back-propagated."""
+    unused = [f for f in only(Forward, events) if f.builds_graph and not f.backpropagated]
+    if not unused:
+        return None
+    most = max(forward.graphs_alive for forward in unused)
+    cost = (
+        f"Up to {most + 1} of those graphs were alive at once."
+        if most > 1
+        else "They did not pile up, but each raised the peak memory."
+    )
+    return Finding("graph-retained", f"Autograd recorded forward passes that no backward pass used. {cost}")

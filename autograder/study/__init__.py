@@ -1,0 +1,1 @@
+"""Working through the course: checks, help, progress and the learner's folder."""

@@ -1,0 +1,77 @@
+"""Right and wrong answers, one module per lesson. They are model-written and model-labelled.
+
+    @wrong("train_step", "missing-zero-grad", says="still held")
+    def never_clears(model, x, y, criterion, optimizer): ...
+
+For an exercise with several functions, call the decorator: `right("checkpoint")(save, load)`.
+"""
+
+import json
+import pkgutil
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+
+from autograder import course
+
+
+@dataclass(frozen=True)
+class Answer:
+    lesson: str
+    exercise: str
+    functions: tuple
+    passes: bool
+    mistake: str | None = None
+    says: str = ""
+
+    def __str__(self):
+        return f"{self.lesson}-{self.exercise}-{'+'.join(f.__name__ for f in self.functions)}"
+
+
+_STORED = []
+
+
+def _store(exercise, **expected):
+    def store(*functions):
+        lessons = [lesson.name for lesson in course.lessons() if exercise in lesson.exercises]
+        assert lessons, f"No built lesson has the exercise {exercise}. Run `torch-patterns build`."
+        _STORED.append(Answer(lessons[0], exercise, functions, **expected))
+        return functions[0]
+
+    return store
+
+
+def right(exercise):
+    return _store(exercise, passes=True)
+
+
+def wrong(exercise, mistake, says=""):
+    """`mistake` is None where no known cause fits. `says` must stand in the verdict's text."""
+    return _store(exercise, passes=False, mistake=mistake, says=says)
+
+
+@cache
+def stored():
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")
+    return tuple(_STORED)
+
+
+def cells(path):
+    return {cell["id"]: "".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"]}
+
+
+@cache
+def namespace(path, *, unblocked=False):
+    """What a built notebook's setup, given and answer cells define.
+
+    `unblocked` takes out the starters' `raise`, which leaves the code to repair as it was given.
+    """
+    names = {"__name__": "__main__"}
+    for cell_id, code in cells(path).items():
+        if cell_id == "setup" or cell_id.endswith(("-given", "-answer")):
+            if unblocked:
+                code = re.sub(r"raise NotImplementedError\(\)", "pass", code)
+            exec(compile(code, f"<{cell_id}>", "exec"), names)
+    return names

@@ -1,0 +1,75 @@
+"""`--full` runs every route on every lesson, and more seeds. `--lessons 05,06` keeps to those lessons."""
+
+import os
+import sysconfig
+
+import pytest
+
+from autograder import course
+
+# Kernels, nbgrader and its `alembic` must come from the environment that runs the tests.
+os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", "")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(course.ROOT), os.environ.get("PYTHONPATH")]))
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+os.environ.setdefault("TORCH_PATTERNS_DEVICE", "cpu")  # the CUDA tests name their device
+os.environ.setdefault("TORCH_PATTERNS_TIMEOUT", "120")  # a busy machine must not fail a test
+
+SAMPLE_LESSONS = ("05",)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="every route on every lesson, and more seeds")
+    parser.addoption("--lessons", help="only these lessons, as in 05,06")
+    parser.addoption("--seeds", type=int, help="how many hidden seeds to grade each answer on")
+
+
+def pytest_generate_tests(metafunc):
+    """Tests get `lesson` (each), `sample_lesson` (one, or each with --full), `exercise` or `answer`."""
+    wanted = metafunc.config.getoption("lessons")
+    lessons = [course.find_lesson(name) for name in wanted.split(",")] if wanted else course.lessons()
+    if "lesson" in metafunc.fixturenames:
+        metafunc.parametrize("lesson", lessons, ids=lambda lesson: lesson.name)
+    if "sample_lesson" in metafunc.fixturenames:
+        every = wanted or metafunc.config.getoption("full")
+        sample = [lesson for lesson in lessons if every or lesson.number in SAMPLE_LESSONS]
+        metafunc.parametrize("sample_lesson", sample, ids=lambda lesson: lesson.name)
+    if "exercise" in metafunc.fixturenames:
+        from autograder.exercises import find_exercise
+
+        exercises = [find_exercise(name) for lesson in lessons for name in lesson.exercises]
+        metafunc.parametrize("exercise", exercises, ids=lambda exercise: f"{exercise.lesson}-{exercise.name}")
+    if "answer" in metafunc.fixturenames:
+        from tests.answers import stored
+
+        names = {lesson.name for lesson in lessons}
+        metafunc.parametrize("answer", [answer for answer in stored() if answer.lesson in names], ids=str)
+
+
+@pytest.fixture
+def full(request):
+    return request.config.getoption("full")
+
+
+@pytest.fixture
+def seeds(request, full):
+    """The practice inputs, and some hidden ones."""
+    count = request.config.getoption("seeds") or (5 if full else 2)
+    return [None, *range(1, count + 1)]
+
+
+def _no_gpu():
+    import torch
+
+    return not torch.cuda.is_available()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    if _no_gpu():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))

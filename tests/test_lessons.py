@@ -1,0 +1,51 @@
+"""The lessons, run by papermill."""
+
+import re
+
+import nbformat
+
+from autograder import course
+from autograder.publish.source import read_source
+from tests.executing import MOVE_CONTROLS, execute, outputs, solution_with_claims
+
+SECTIONS = ["Predict", "Watch it break", "Turn the knob", "Why", "Exercises", "Is this a bug?", "Keep this"]
+
+
+def complaints(notebook):
+    return [output.text for _, output in outputs(notebook) if output.get("name") == "stderr"]
+
+
+def test_solution_runs_and_its_prose_is_true(lesson, tmp_path, full):
+    notebook = solution_with_claims(lesson)
+    notebook.cells.append(nbformat.v4.new_code_cell(MOVE_CONTROLS.format(every_option=full)))
+    executed = execute(notebook, tmp_path)
+
+    earned = {
+        cell.id.removesuffix("-test"): float(output.data["text/plain"])
+        for cell, output in outputs(executed)
+        if cell.id.endswith("-test") and output.output_type == "execute_result"
+    }
+    assert earned == lesson.exercises
+    assert sum("image/png" in output.get("data", {}) for _, output in outputs(executed)) >= 2
+    assert complaints(executed) == []
+
+
+def test_untouched_notebook_runs_to_the_end(sample_lesson, tmp_path):
+    executed = execute(nbformat.read(sample_lesson.notebook, 4), tmp_path)
+    verdicts = [output.data["text/plain"] for cell, output in outputs(executed) if cell.id.endswith("-test")]
+    assert [text.splitlines()[0] for text in verdicts] == [
+        f"{name}: not attempted" for name in sample_lesson.exercises
+    ]
+    assert complaints(executed) == []
+
+
+def test_lesson_has_all_its_parts(lesson):
+    source = read_source(course.ROOT / "lessons" / f"{lesson.name}.py")
+    prose = "\n".join(cell.text for cell in source.cells if cell.role == "text")
+    headings = re.findall(r"^## (.+)", prose, flags=re.MULTILINE)
+    assert [heading for heading in headings if heading in SECTIONS] == SECTIONS
+    assert prose.count("- [x]") >= 2
+    assert "https://docs.pytorch.org/" in prose
+    assert len(lesson.exercises) >= 3
+    assert 15 <= lesson.minutes <= 30
+    assert sum(cell.role == "claims" for cell in source.cells) >= 2
