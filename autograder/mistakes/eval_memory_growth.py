@@ -16,4 +16,29 @@ MISTAKES = (
         lesson=LESSON,
         symptom="Memory grows with every batch",
     ),
+    Mistake(
+        "outputs-kept",
+        "More is kept from each batch than the result needs",
+        explanation="A tensor's memory lives while anything refers to it. A slice refers to the whole "
+        "tensor that it was cut from, and so does its `detach()`.",
+        look="What do you keep from one batch to the next, and whose memory does it use?",
+        remedy="Reduce each batch as it arrives, and `clone()` a slice that you keep.",
+        lesson=LESSON,
+        symptom="Memory grows with every batch, even under no_grad",
+    ),
+    Mistake(
+        "outputs-altered",
+        "The outputs are reordered or transformed",
+        explanation="The caller matches row i of the result with sample i, as the model returned it.",
+        look="Follow one batch's output from the model to your result.",
+        remedy="Keep the outputs as they are, and join them in the loader's order.",
+    ),
+    Mistake(
+        "miscounted",
+        "Samples are counted in the wrong place, or not at all",
+        explanation="Each sample adds 1 to one cell. Note that `counts[rows, columns] += 1` adds "
+        "only once to a cell, however often the indices name it.",
+        look="Does your matrix add up to the number of samples, and each row to its class's?",
+        remedy="Count with `torch.bincount`, or `index_put_` with `accumulate=True`.",
+    ),
 )
