@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autograder.grading.compare import Suspect, close, expect_close, expect_tensor, kind_of
+from autograder.grading.evaluation import ModelState, expect_same_autograd
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
 from autograder.grading.problems import Batch, Problem, classifier, make_problem, regressor
 from autograder.grading.updates import Run, expect_one_step_each
@@ -388,8 +389,8 @@ class Distilled:
     """The model's true gradient, for constant targets."""
     recorded: bool
     """Whether autograd recorded a pass of the teacher over the clean inputs."""
-    change: str | None
-    """What the call did not leave as it found it."""
+    before: ModelState
+    after: ModelState
 
 
 def distil(trial: Trial, problem: Problem, loss: nn.Module, *, own_teacher: bool) -> Distilled:
@@ -405,20 +406,17 @@ def distil(trial: Trial, problem: Problem, loss: nn.Module, *, own_teacher: bool
     value = loss(model(noisy), teacher(clean).detach())
     gradient = gradient_of(value, model)
 
-    trainable = {p: p.requires_grad for p in (*model.parameters(), *teacher.parameters())}
+    both = nn.ModuleDict({"model": model, "teacher": teacher})
+    before = ModelState.of(both)
     with watch_loop(teacher) as events:
         returned = trial.answer(model, teacher, clean, noisy, loss)
-    change = None
-    if not torch.is_grad_enabled():
-        change = "Autograd is still switched off after the call."
-    elif any(p.requires_grad != flag for p, flag in trainable.items()):
-        change = "After the call, a parameter's `requires_grad` is not what it was."
+    after = ModelState.of(both)
     torch.set_grad_enabled(True)
-    for parameter, flag in trainable.items():
-        parameter.requires_grad_(flag)
+    for name, parameter in both.named_parameters():
+        parameter.requires_grad_(before.requires_grad[name])
     inputs = [forward.inputs for forward in only(Forward, events) if forward.builds_graph]
     recorded = any((rows == clean[0]).all(dim=-1).any() for rows in inputs)
-    return Distilled(model, teacher, returned, value.detach(), gradient, recorded, change)
+    return Distilled(model, teacher, returned, value.detach(), gradient, recorded, before, after)
 
 
 def distillations(trial: Trial) -> list[Distilled]:
@@ -431,8 +429,7 @@ def distillations(trial: Trial) -> list[Distilled]:
 @criterion("`requires_grad` and the grad mode are left as they were", guard=True)
 def switches_are_left_alone(trial: Trial) -> None:
     for case in trial.shared(distillations):
-        if case.change:
-            raise Failure("input-modified", case.change)
+        expect_same_autograd(case.before, case.after)
 
 
 @criterion("the loss has the right value, and its gradient flows through the predictions alone")

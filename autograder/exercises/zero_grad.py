@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autograder.grading.compare import Suspect, close, expect_close, kind_of
+from autograder.grading.evaluation import ModelState, expect_same_autograd, expect_same_weights
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
 from autograder.grading.problems import (
     Batch,
@@ -88,12 +89,11 @@ def only_gradients_change(trial: Trial) -> None:
     fill_gradients(problem)
     model = problem.model
     model.get_submodule("0").requires_grad_(False)
-    weights, trainable = flat_weights(model), [p.requires_grad for p in model.parameters()]
+    before = ModelState.of(model)
     trial.answer(model.parameters())
-    if not torch.equal(flat_weights(model), weights):
-        raise Failure("weights-changed", "The weights after the call are not those from before it.")
-    if [p.requires_grad for p in model.parameters()] != trainable:
-        raise Failure("input-modified", "The call changed a parameter's `requires_grad`.")
+    after = ModelState.of(model)
+    expect_same_weights(before, after)
+    expect_same_autograd(before, after)
 
 
 CLEAR_GRADIENTS = Exercise(

@@ -265,12 +265,12 @@ def detaches_afterwards(model, teacher, clean, noisy, criterion):
     return criterion(model(noisy), teacher(clean).detach())
 
 
-@wrong("consistency_loss", "input-modified", says="requires_grad")
+@wrong("consistency_loss", "requires-grad-changed")
 def freezes_the_teacher(model, teacher, clean, noisy, criterion):
     return criterion(model(noisy), teacher.requires_grad_(False)(clean))
 
 
-@wrong("consistency_loss", "input-modified", says="switched off")
+@wrong("consistency_loss", "grad-mode-changed")
 def leaves_autograd_off(model, teacher, clean, noisy, criterion):
     predictions = model(noisy)
     torch.set_grad_enabled(False)

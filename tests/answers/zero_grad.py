@@ -63,7 +63,7 @@ def zeroes_the_weights(parameters):
         parameter.data.zero_()
 
 
-@wrong("clear_gradients", "input-modified")
+@wrong("clear_gradients", "requires-grad-changed")
 def freezes_everything(parameters):
     for parameter in parameters:
         parameter.requires_grad_(False).grad = None
