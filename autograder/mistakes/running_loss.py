@@ -33,4 +33,14 @@ MISTAKES = (
         remedy="Start the total before the loop, add to it with `+=`, and return after the loop.",
         lesson=LESSON,
     ),
+    Mistake(
+        "samples-miscounted",
+        "The divisor counts other samples than the loop saw",
+        explanation="A dataset's length is what a loader could give. `drop_last` and samplers make it "
+        "give fewer samples, or more.",
+        look="Where does your divisor come from, and does it know which batches really arrived?",
+        remedy="Add up `len(x)` in the loop, and divide by that.",
+        lesson=LESSON,
+        symptom="My loss dropped when I added a sampler or drop_last",
+    ),
 )
