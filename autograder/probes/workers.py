@@ -1,0 +1,42 @@
+"""Plays the part of a DataLoader's workers in this process, since a spawned one takes seconds to start."""
+
+import copy
+import random
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data._utils import worker
+
+T = TypeVar("T")
+
+
+def inherited(dataset: Any) -> Any:
+    """A worker's copy. As after a fork, a reference to a module or a global generator still leads there."""
+    kept = [*sys.modules.values(), torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"]]
+    return copy.deepcopy(dataset, {id(thing): thing for thing in kept})
+
+
+def as_workers(dataset: Any, count: int, work: Callable[[Any, int], T]) -> list[T]:
+    """Call `work(copy, id)` for each of `count` new workers, with its seeds and its `get_worker_info()`.
+
+    Like `iter(loader)`, this draws one number from torch's global generator.
+    """
+    base = int(torch.empty((), dtype=torch.int64).random_())
+    results = []
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(setattr, worker, "_worker_info", worker._worker_info)
+        for number in range(count):
+            own, seed = inherited(dataset), base + number
+            random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(np.random.SeedSequence([number, base % 2**32, base >> 32, 0]).generate_state(4))
+            worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=own)
+            results.append(work(own, number))
+    return results
