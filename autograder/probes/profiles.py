@@ -1,0 +1,82 @@
+"""Reads what `torch.profiler` recorded, and keeps a profiler from outlasting or disturbing a block."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
+
+STEP = "ProfilerStep"
+LOADER = "enumerate(DataLoader)"
+
+Span = tuple[float, float]
+
+
+def span(event: FunctionEvent) -> Span:
+    return event.time_range.start, event.time_range.end
+
+
+def on_cpu(events: Iterable[FunctionEvent], prefix: str = "") -> list[FunctionEvent]:
+    """A label has a twin of the same name on a GPU's timeline, which this leaves out."""
+    return [e for e in events if e.device_type == DeviceType.CPU and e.name.startswith(prefix)]
+
+
+def kernels(events: Iterable[FunctionEvent]) -> list[FunctionEvent]:
+    on_gpu = (e for e in events if e.device_type == DeviceType.CUDA and not e.is_user_annotation)
+    return [event for event in on_gpu if not event.name.startswith(("Memcpy", "Memset"))]
+
+
+def part_of(event: FunctionEvent) -> str:
+    """The name of the event directly under a step that this one is, or lies in."""
+    while event.cpu_parent is not None and not event.cpu_parent.name.startswith(STEP):
+        event = event.cpu_parent
+    return str(event.name)
+
+
+def self_times(events: Iterable[FunctionEvent]) -> Counter[str]:
+    """Whole microseconds for each name, without the time of the events inside it."""
+    times = Counter[str]()
+    for event in on_cpu(events):
+        times[event.name] += round(event.self_cpu_time_total)
+    return times
+
+
+def covered(spans: Iterable[Span], start: float, end: float) -> float:
+    """The length of the time from `start` to `end` that lies in at least one span."""
+    total, reached = 0.0, start
+    for first, last in sorted(spans):
+        first, last = max(first, reached), min(last, end)
+        if last > first:
+            total, reached = total + last - first, last
+    return total
+
+
+def profiler_running() -> bool:
+    return bool(torch.autograd._profiler_enabled())
+
+
+def _stop_profiler() -> None:
+    if profiler_running():
+        torch.autograd._disable_profiler()
+        torch.autograd.profiler._run_on_profiler_stop()
+
+
+@contextmanager
+def contained_profiling() -> Iterator[None]:
+    """Stop a profiler that the block leaves running, and drop the block's writes to file descriptor 2.
+
+    The profiler's C++ side logs there, past `sys.stderr`, and nbgrader gives no points to a cell that does.
+    """
+    with ExitStack() as undo:
+        with suppress(OSError):  # a windowed Python has no such descriptor
+            original = os.dup(2)
+            undo.callback(os.close, original)
+            undo.callback(os.dup2, original, 2)
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, 2)
+            os.close(nowhere)
+        undo.callback(_stop_profiler)
+        yield
