@@ -1,0 +1,62 @@
+"""Measures what one rank holds of a model that may be sharded."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class StateBytes(NamedTuple):
+    parameters: int
+    gradients: int
+    optimizer: int
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """A DTensor has the shape of the whole, and holds only this part."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _stored(tensors: Iterable[Tensor | None]) -> int:
+    storages = [local_part(tensor).untyped_storage() for tensor in tensors if tensor is not None]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def state_bytes(model: nn.Module, optimizer: torch.optim.Optimizer) -> StateBytes:
+    """The bytes of this rank's storages. Adam's step counters, one number for each tensor, are left out."""
+    own = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its share in there
+    state = [value for value in tree_leaves(list(own.state.values())) if isinstance(value, Tensor)]
+    return StateBytes(
+        _stored(model.parameters()),
+        _stored(parameter.grad for parameter in model.parameters()),
+        _stored(value for value in state if value.dim()),
+    )
+
+
+class PeakBytes(TorchDispatchMode):
+    """`with PeakBytes() as memory:` then read `memory.peak`, over the tensors made or viewed in the block.
+
+    Unlike `LiveBytes` it reads each storage's size again at every operation, because FSDP frees and
+    refills storages in place. That suits models of some tens of tensors.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for leaf in tree_leaves(result):
+            part = local_part(leaf)
+            if type(part) in (Tensor, nn.Parameter) and not part.is_meta:  # DTensor also makes fake ones
+                storage = part.untyped_storage()
+                self._storages[id(storage)] = storage
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._storages.values()))
+        return result

@@ -1,0 +1,60 @@
+"""The ways in which a launch fails, told in terms of the caller's own code."""
+
+import linecache
+import site
+import sysconfig
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+SHOWN_PLACES = 4
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    ours = str(Path(__file__).parents[1] / "_")[:-1]
+    return (ours, sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen ")
+
+
+def is_callers(filename: str) -> bool:
+    """Whether this file belongs to the caller, and not to an installed package or to this one."""
+    return "-packages" not in filename and not filename.startswith(_library_folders())
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        # Read here, not in the rank: only the kernel has the text of a notebook's cells.
+        text = linecache.getline(self.file, self.line).strip()[:200]
+        return f"line {self.line}, in {self.function}" + (f": {text}" if text else "")
+
+
+class LaunchError(RuntimeError):
+    def _render_traceback_(self) -> list[str]:  # IPython prints this in place of the launcher's frames
+        return f"{type(self).__name__}: {self}".splitlines()
+
+
+class RankError(LaunchError):
+    """A rank raised. `error` is its exception, if that could be sent; `places` are the caller's lines."""
+
+    def __init__(
+        self, rank: int, summary: str, places: Sequence[Place] = (), error: BaseException | None = None
+    ) -> None:
+        super().__init__(rank, summary, places, error)
+        self.rank, self.summary, self.error = rank, summary, error
+        self.places = list(places)[-SHOWN_PLACES:]
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"Rank {self.rank} raised {self.summary}", *map(str, self.places)])
+
+
+class RanksDisagree(LaunchError):
+    """The ranks did not all call the same collective. A real job would hang, crash or mix up its data."""
+
+
+class RanksTimedOut(LaunchError):
+    """The ranks were still running when their time was up."""

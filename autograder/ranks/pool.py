@@ -1,0 +1,137 @@
+"""The rank processes, as the launcher sees them: starting them, hearing from them and ending them."""
+
+import os
+import queue
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autograder.ranks.channel import Channel
+from autograder.ranks.errors import LaunchError
+
+SHOWN_LOG_BYTES = 1_500
+
+
+def loopback_interface() -> str:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == "127.0.0.1" for address in addresses):
+            return name
+    raise LaunchError("The ranks talk through 127.0.0.1, and no network interface here has that address.")
+
+
+def _environment(on_gpus: bool) -> dict[str, str]:
+    interface, package_root = loopback_interface(), str(Path(__file__).parents[2])
+    path = [str(Path(entry).absolute()) for entry in sys.path if entry] + [package_root]
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(path),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        **({} if on_gpus else {"CUDA_VISIBLE_DEVICES": "-1"}),
+    }
+
+
+class Pool:
+    """Each rank's messages arrive in `inbox` as (rank, kind, content). Its last has the kind "gone"."""
+
+    def __init__(self, method: str, on_gpus: bool) -> None:
+        self.method, self.on_gpus = method, on_gpus
+        self.channels: list[Channel] = []
+        self.inbox: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
+        self._programs: list[subprocess.Popen[bytes]] = []
+        self._server: socket.socket | None = None
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def add_rank(self) -> None:
+        channel = self._fork() if self.method == "fork" else self._spawn()
+        self.channels.append(channel)
+        threading.Thread(target=self._listen, args=(len(self.channels) - 1, channel), daemon=True).start()
+
+    def send(self, rank: int, kind: str, content: Any = None) -> None:
+        with suppress(OSError):  # the rank has died, and its "gone" is on the way
+            self.channels[rank].send(kind, content)
+
+    @property
+    def intact(self) -> bool:
+        """Idle ranks say nothing, so a message means that one has died."""
+        return self.inbox.empty() and all(program.poll() is None for program in self._programs)
+
+    def last_words(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - SHOWN_LOG_BYTES))
+        return self._log.read().decode("utf-8", "replace").strip()
+
+    def hang_up(self) -> None:
+        """Close this process's ends. The ranks exit by themselves once nobody else holds them."""
+        for channel in self.channels:
+            channel.outgoing.close()
+        if self._server is not None:
+            self._server.close()
+        self._log.close()
+
+    def stop(self) -> None:
+        descendants: list[psutil.Process] = []
+        try:
+            for program in self._programs:
+                if program.poll() is None:
+                    with suppress(psutil.Error):
+                        descendants += psutil.Process(program.pid).children(recursive=True)
+            for process in descendants:
+                with suppress(psutil.Error):
+                    process.kill()
+        finally:
+            self.hang_up()
+        psutil.wait_procs(descendants, timeout=2)  # while their parent still lives to collect them
+        for program in self._programs:
+            program.kill()
+        for program in self._programs:
+            program.wait()
+
+    def _start_program(self, stdin: Any, stdout: Any) -> subprocess.Popen[bytes]:
+        # Not multiprocessing, which would run the caller's main script again in each process.
+        program = subprocess.Popen(
+            [sys.executable, "-P", "-m", "autograder.ranks", self.method],
+            bufsize=0,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=self._log,
+            cwd=tempfile.gettempdir(),
+            env=_environment(self.on_gpus),
+        )
+        self._programs.append(program)
+        return program
+
+    def _spawn(self) -> Channel:
+        program = self._start_program(subprocess.PIPE, subprocess.PIPE)
+        assert program.stdout is not None and program.stdin is not None
+        return Channel(program.stdout, program.stdin)
+
+    def _fork(self) -> Channel:
+        if self._server is None:
+            self._server, theirs = socket.socketpair()
+            with theirs:
+                self._start_program(theirs, self._log)
+        (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+        if sys.platform == "linux":
+            with suppress(OSError):  # the server has died, which shows as a rank that is gone
+                socket.send_fds(self._server, [b"+"], [their_in, their_out])
+        os.close(their_in)
+        os.close(their_out)
+        return Channel(os.fdopen(our_in, "rb", buffering=0), os.fdopen(our_out, "wb", buffering=0))
+
+    def _listen(self, rank: int, channel: Channel) -> None:
+        try:
+            with channel.incoming, suppress(OSError):
+                channel.await_greeting()
+                for kind, content in channel.messages():
+                    self.inbox.put((rank, kind, content))
+        finally:
+            self.inbox.put((rank, "gone", None))
