@@ -1,0 +1,111 @@
+"""Mistakes in keeping several ranks in step."""
+
+from autograder.mistakes import Mistake
+
+LESSON = "19_ddp"
+
+MISTAKES = (
+    Mistake(
+        "gradients-not-averaged",
+        "The ranks step with different gradients",
+        explanation="DDP averages gradients only in the backward pass of a forward pass that went through "
+        "the wrapper, outside `no_sync()`. Without that, each rank trains a model of its own.",
+        look="Which object do you call in the last forward pass before a step, and inside which block?",
+        remedy="Call the DDP wrapper, not `.module`, and keep the last micro-batch outside `no_sync()`.",
+        lesson=LESSON,
+        symptom="More GPUs train no better than one, and the ranks' weights differ",
+    ),
+    Mistake(
+        "ranks-start-apart",
+        "The ranks start from different weights",
+        explanation="Each process draws its own initial weights. Equal updates keep them as far apart "
+        "as they began.",
+        look="What makes the ranks' weights equal before the first forward pass?",
+        remedy="Wrap the model in DistributedDataParallel, which copies rank 0's weights to all.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "ranks-summed",
+        "The ranks' gradients are added, not averaged",
+        explanation="Each rank's loss is already a mean, so their sum grows with the number of ranks.",
+        look="Look for an `all_reduce` of your own, or a loss that is multiplied by the world size.",
+        remedy="Leave the averaging to DDP, or divide an all-reduced gradient by the world size.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "averaged-twice",
+        "The gradient is divided by the number of ranks twice",
+        explanation="DDP's all-reduce already gives the mean over the ranks.",
+        look="Look for the world size in your own arithmetic.",
+        remedy="Back-propagate each rank's mean loss without dividing it by the world size.",
+        lesson=LESSON,
+        symptom="Training slows down as I add GPUs",
+    ),
+    Mistake(
+        "all-reduce-every-micro-batch",
+        "Gradients cross the network for every micro-batch",
+        explanation="The result is right, but only the last exchange of a window is needed. DDP decides "
+        "during the forward pass whether the backward pass will exchange.",
+        look="Which forward passes, and not only backward passes, stand inside `no_sync()`?",
+        remedy="Put the forward and backward pass of all but the last micro-batch inside `model.no_sync()`.",
+        lesson=LESSON,
+        symptom="Gradient accumulation is slow on several GPUs",
+    ),
+    Mistake(
+        "collective-mismatch",
+        "The ranks do not make the same collective calls",
+        explanation="A collective ends only when every rank has called it, with tensors of the same size "
+        "and dtype. A real job would hang here, or crash.",
+        look="Look for a collective under a condition, or in a loop, that differs from rank to rank.",
+        remedy="Call the same collectives in the same order on every rank, outside loops over its own data.",
+        lesson=LESSON,
+        symptom="My job hangs with no error",
+    ),
+    Mistake(
+        "result-not-combined",
+        "A rank reports only its own part",
+        explanation="DDP combines gradients and nothing else. Losses, counts and outputs stay on the "
+        "rank that computed them.",
+        look="Which collective brings the other ranks' numbers here, and does every rank get its result?",
+        remedy="All-reduce sums and counts, or all-gather outputs, before you report them.",
+        lesson=LESSON,
+        symptom="Each rank reports another validation score",
+    ),
+    Mistake(
+        "mean-of-rank-means",
+        "The ranks' means are averaged as if the ranks had equal shares",
+        explanation="A sample on a rank with few samples then counts for more than the others.",
+        look="Do you divide before the all-reduce, or after it?",
+        remedy="All-reduce the sum of the losses and the number of samples, and then divide.",
+        lesson=LESSON,
+        symptom="My validation score changes with the number of GPUs",
+    ),
+    Mistake(
+        "every-rank-saves",
+        "A rank other than rank 0 writes the checkpoint",
+        explanation="Every rank runs the same lines. Several writers of one file can leave it corrupt.",
+        look="Which ranks reach the line that writes?",
+        remedy="Save only where `dist.get_rank() == 0`.",
+        lesson=LESSON,
+        symptom="My checkpoint is sometimes corrupt",
+    ),
+    Mistake(
+        "save-not-awaited",
+        "The other ranks go on before the checkpoint is written",
+        explanation="A rank with nothing to write returns at once. If it opens the file, it finds an "
+        "old one, half of one, or none.",
+        look="What holds the other ranks back while rank 0 writes?",
+        remedy="Call `dist.barrier()` on every rank, after the save.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "wrapper-saved",
+        "The checkpoint holds the DDP wrapper's keys",
+        explanation="The wrapper is a module with your model as its child, so each of its keys has a "
+        "prefix that a plain model does not know.",
+        look="Whose `state_dict()` do you save?",
+        remedy="Save `model.module.state_dict()`.",
+        lesson=LESSON,
+        symptom="Loading fails with unexpected keys that start with 'module.'",
+    ),
+)
