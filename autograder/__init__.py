@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from autograder.grading.devices import choose_device
     from autograder.grading.verdict import Verdict
     from autograder.study.checks import check, hidden_test
+    from autograder.study.contents import status
     from autograder.study.help import hint, solution
 
 __version__ = "0.1.0"
-__all__ = ["Verdict", "check", "choose_device", "grade", "hidden_test", "hint", "solution"]
+__all__ = ["Verdict", "check", "choose_device", "grade", "hidden_test", "hint", "solution", "status"]
 
 _HOMES = {
     "Verdict": "grading.verdict",
@@ -24,6 +25,7 @@ _HOMES = {
     "hidden_test": "study.checks",
     "hint": "study.help",
     "solution": "study.help",
+    "status": "study.contents",
 }
 
 

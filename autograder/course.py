@@ -1,12 +1,15 @@
 """Where the built lessons lie, and what they say about themselves. Needs no torch."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 FORMAT = 1
 """The version of what the course keeps under `torch_patterns` in a notebook's metadata."""
+
+KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 _PACKAGE = Path(__file__).parent
 ROOT = _PACKAGE / "_course" if (_PACKAGE / "_course").is_dir() else _PACKAGE.parent
@@ -22,6 +25,10 @@ class Lesson:
     minutes: int
     exercises: dict[str, int]
     """Points by exercise name, in the lesson's order."""
+    answers: dict[str, tuple[str, ...]]
+    """By exercise name, the functions or classes that the learner writes."""
+    builds_on: tuple[str, ...]
+    """The numbers of the lessons to do first."""
 
     @property
     def number(self) -> str:
@@ -40,13 +47,28 @@ def describe(notebook_text: str) -> Lesson:
     """The lesson that a built notebook holds."""
     about = json.loads(notebook_text)["metadata"]["torch_patterns"]
     points = {exercise["name"]: exercise["points"] for exercise in about["exercises"]}
-    return Lesson(about["lesson"], about["title"], about["summary"], about["minutes"], points)
+    answers = {exercise["name"]: tuple(exercise["answers"]) for exercise in about["exercises"]}
+    return Lesson(
+        about["lesson"],
+        about["title"],
+        about["summary"],
+        about["minutes"],
+        points,
+        answers,
+        tuple(about.get("builds_on", ())),
+    )
 
 
 @cache
 def lessons() -> tuple[Lesson, ...]:
-    paths = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
+    # Not the copies that Jupyter makes, such as 01_training_step-Copy1.
+    paths = sorted(path for path in NOTEBOOKS.glob("*.ipynb") if re.fullmatch(r"\d\d_\w+", path.stem))
     return tuple(describe(path.read_text(encoding="utf-8")) for path in paths)
+
+
+def select_lessons(listed: str | None) -> list[Lesson]:
+    """The lessons in a list such as "01,05", or all of them."""
+    return [find_lesson(name.strip()) for name in listed.split(",")] if listed else list(lessons())
 
 
 def find_lesson(wanted: str) -> Lesson:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from autograder import __version__
-from autograder.cli import build
+from autograder.cli import build, classroom, export, grade, study
 
-COMMANDS = (build,)
+COMMANDS = (study, grade, classroom, export, build)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

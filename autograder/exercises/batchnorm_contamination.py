@@ -182,7 +182,7 @@ def with_frozen_backbone(trial: Trial, pretrained: Problem) -> Problem:
         "a frozen backbone",
         nn.Sequential(OrderedDict(backbone=pretrained.model.requires_grad_(False), head=head)),
         pretrained.criterion,
-        partial(type(pretrained.optimizer), lr=0.02),
+        partial(trial.rng.choice([torch.optim.SGD, torch.optim.Adam]), lr=0.02),
         lambda size: (pretrained.draw(size)[0], torch.randint(classes, (size,))),
     )
     return replace(problem, twin=Intended(problem.twin))

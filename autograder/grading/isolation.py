@@ -21,14 +21,14 @@ KEPT_OUTPUT = 2_000
 class Printed(io.TextIOBase):
     """A stream that keeps the start of what is written to it."""
 
-    def __init__(self) -> None:
-        self.text = ""
+    def __init__(self, limit: int = KEPT_OUTPUT) -> None:
+        self.text, self._limit = "", limit
 
     def write(self, text: str) -> int:
-        if len(self.text) < KEPT_OUTPUT:
-            self.text += text[:KEPT_OUTPUT]
-            if len(self.text) >= KEPT_OUTPUT:
-                self.text = self.text[:KEPT_OUTPUT] + "\n[the rest is not shown]"
+        if len(self.text) < self._limit:
+            self.text += text[: self._limit]
+            if len(self.text) >= self._limit:
+                self.text = self.text[: self._limit] + "\n[the rest is not shown]"
         return len(text)
 
 

@@ -20,7 +20,7 @@ from autograder.grading.watchdog import TimeUp, run_within
 def judge(
     exercise: Exercise, answers: Sequence[Any], seed: int | None, device: torch.device, timeout: float | None
 ) -> Verdict:
-    limit = _time_limit(exercise, timeout)
+    limit = time_limit(exercise, timeout)
     if problem := _signature_problem(exercise, answers):
         result = Result("the answer has the task's signature", "failed", problem, "wrong-signature")
         return Verdict(exercise.name, "failed", 0.0, (result,))
@@ -30,7 +30,7 @@ def judge(
     trial = Trial(tuple(answers), device, f"{exercise.name}/{'practice' if seed is None else seed}")
     results: list[Result] = []
     with isolated(device) as printed:
-        _warm_up(device)
+        warm_up(device)
         deadline = time.monotonic() + limit
         try:
             for criterion in exercise.criteria:
@@ -42,7 +42,7 @@ def judge(
     return _conclude(exercise, results, limit, printed.text)
 
 
-def _time_limit(exercise: Exercise, timeout: float | None) -> float:
+def time_limit(exercise: Exercise, timeout: float | None) -> float:
     wanted = (
         timeout if timeout is not None else os.environ.get("TORCH_PATTERNS_TIMEOUT") or exercise.time_limit
     )
@@ -75,7 +75,7 @@ def _signature_problem(exercise: Exercise, answers: Sequence[Any]) -> str | None
 
 
 @cache
-def _warm_up(device: torch.device) -> None:
+def warm_up(device: torch.device) -> None:
     """Pay for torch's lazy imports and the device's start before the answer's time runs."""
     weight = torch.zeros(2, 2, device=device, requires_grad=True)
     (weight @ weight).sum().backward()

@@ -1,7 +1,9 @@
-"""Builds solutions/ and notebooks/ from lessons/."""
+"""Builds solutions/, notebooks/ and the lists of lessons from lessons/."""
 
 from pathlib import Path
 
+from autograder import course
+from autograder.publish import colab, pages
 from autograder.publish.notebooks import as_text, learner_notebook, solution_notebook, spoilers
 from autograder.publish.source import read_source
 
@@ -15,18 +17,28 @@ def find_checkout(start: Path) -> Path:
     raise ValueError(f"There are no lessons/NN_name.py in {start} or above it. Run this in a checkout.")
 
 
-def render(root: Path) -> dict[Path, str]:
-    """What every built file should hold."""
-    files = {}
+def render(root: Path, repository: colab.Repository | None = None) -> dict[Path, str]:
+    """What every built file should hold. `repository` replaces the stored one."""
+    files, lessons = {}, []
+    if repository := repository or colab.stored_repository(root):
+        files[root / colab.ADDRESS_FILE] = repository.as_text()
     for path in sorted(root.glob("lessons/[0-9][0-9]_*.py")):
         try:
             source = read_source(path)
             solution = solution_notebook(source)
             files[root / "solutions" / f"{source.name}.ipynb"] = as_text(solution)
-            files[root / "notebooks" / f"{source.name}.ipynb"] = as_text(learner_notebook(solution))
+            files[root / "notebooks" / f"{source.name}.ipynb"] = as_text(
+                learner_notebook(solution, repository)
+            )
             files[root / "solutions" / "help" / f"{source.name}.json"] = spoilers(source)
+            lessons.append(course.describe(as_text(solution)))
         except (ValueError, RuntimeError) as error:  # nbgrader's preprocessors raise RuntimeError
             raise ValueError(f"{path.relative_to(root).as_posix()}: {error}") from error
+    files[root / "docs" / "symptoms.md"] = pages.symptoms_page(lessons)
+    if (readme := root / "README.md").is_file():
+        files[readme] = pages.readme_with_lessons(readme.read_text(encoding="utf-8"), lessons, repository)
+    if (guide := root / "docs" / "colab.md").is_file():  # badges lead here, also in the learner's folder
+        files[root / "notebooks" / "colab.md"] = guide.read_text(encoding="utf-8")
     return files
 
 

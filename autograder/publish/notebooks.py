@@ -13,12 +13,12 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader import preprocessors
 
 from autograder import course
-from autograder.exercises import find_exercise
+from autograder.exercises import all_exercises
 from autograder.grading.exercise import Exercise
+from autograder.publish import colab
 from autograder.publish.questions import fold_question, is_question
 from autograder.publish.source import Source
 
-KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 REPAIR_MARK = "# To repair: delete the two lines above and this one, then correct the code below."
 
 # The steps of `nbgrader generate_assignment` that need no gradebook, in its order.
@@ -106,34 +106,42 @@ def _cells(source: Source, claims: bool) -> Iterator[NotebookNode]:
             given.metadata.nbgrader.locked = True
             yield given
         elif cell.role == "exercise":
-            yield from _exercise_cells(find_exercise(cell.name), cell.text)
+            yield from _exercise_cells(all_exercises()[cell.name], cell.text)
 
 
 def solution_notebook(source: Source, *, claims: bool = False) -> NotebookNode:
     """With `claims`, the cells that assert the prose's statements stay in, for the tests."""
-    exercises = [find_exercise(name) for name in source.named("exercise")]
-    for exercise in exercises:
-        if exercise.lesson != source.name:
-            raise ValueError(f"the exercise {exercise.name} says that its lesson is {exercise.lesson}")
+    for name in source.named("exercise"):  # not find_exercise, which reads what is being built
+        if name not in all_exercises() or all_exercises()[name].lesson != source.name:
+            raise ValueError(
+                f"autograder/exercises/{source.name[3:]}.py lists no exercise {name} of this lesson"
+            )
+    exercises = [all_exercises()[name] for name in source.named("exercise")]
     about = {
         "format": course.FORMAT,
         "lesson": source.name,
         "title": source.title,
         "summary": source.summary,
         "minutes": source.minutes,
+        "builds_on": list(source.builds_on),
         "exercises": [
             {"name": exercise.name, "points": exercise.points, "answers": list(exercise.answer_names)}
             for exercise in exercises
         ],
     }
-    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}, "torch_patterns": about}
-    return new_notebook(cells=list(_cells(source, claims)), metadata=metadata)
+    metadata = {"kernelspec": course.KERNEL, "language_info": {"name": "python"}, "torch_patterns": about}
+    return new_notebook(cells=list(_cells(source, claims)), metadata=metadata | colab.ASKS_FOR_A_GPU)
 
 
-def learner_notebook(solution: NotebookNode) -> NotebookNode:
+def learner_notebook(solution: NotebookNode, repository: colab.Repository | None) -> NotebookNode:
     notebook = copy.deepcopy(solution)
     for step in RELEASE_STEPS:
         notebook, _ = step().preprocess(notebook, {})
+    badge = colab.badge(notebook.metadata.torch_patterns.lesson, repository)
+    notebook.cells[0].source = notebook.cells[0].source.replace("\n\n", f"\n\n{badge}\n\n", 1)
+    notebook.cells.insert(
+        1, new_code_cell(colab.install_cell(repository), id=colab.CELL_ID, metadata=colab.FOLDED)
+    )
     return notebook
 
 

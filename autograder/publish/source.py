@@ -29,6 +29,7 @@ class Source:
     title: str
     summary: str
     minutes: int
+    builds_on: tuple[str, ...]
     cells: tuple[Cell, ...]
 
     def named(self, role: Role) -> dict[str, str]:
@@ -61,4 +62,6 @@ def read_source(path: Path) -> Source:
         )
     if [cell.role for cell in cells].count("setup") != 1:
         raise ValueError('a lesson needs exactly one cell with tags=["setup"]')
-    return Source(path.stem, head[2], head[3], int(minutes[1]), cells)
+    earlier = re.search(r"builds\s+on\s+([^.]*)", opening)
+    builds_on = tuple(re.findall(r"\b\d\d\b", earlier[1])) if earlier else ()
+    return Source(path.stem, head[2], head[3], int(minutes[1]), builds_on, cells)

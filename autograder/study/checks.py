@@ -1,6 +1,5 @@
 """What a notebook's test cells call."""
 
-import hashlib
 import os
 from typing import Any
 
@@ -8,7 +7,9 @@ import torch
 
 from autograder.exercises import find_exercise, grade
 from autograder.grading.devices import choose_device
+from autograder.grading.points import hidden_seed, points_for
 from autograder.study.output import show
+from autograder.study.progress import progress_folder, record
 
 
 class CheckFailed(AssertionError):
@@ -21,19 +22,14 @@ class CheckFailed(AssertionError):
 def check(
     name: str, *answers: Any, device: str | torch.device | None = None, timeout: float | None = None
 ) -> None:
-    """Grade an answer on the practice inputs, and show the verdict."""
+    """Grade an answer on the practice inputs, show the verdict, and record the progress."""
     verdict = grade(name, *answers, device=choose_device(device), timeout=timeout)
     show(verdict)
+    if verdict.status != "not attempted" and "NBGRADER_EXECUTION" not in os.environ:
+        for message in record(progress_folder(), name, verdict.score):
+            print(message)
     if not verdict.passed and os.environ.get("NBGRADER_EXECUTION") == "validate":
         raise CheckFailed(str(verdict))
-
-
-def hidden_seed() -> int:
-    """The seed of the hidden tests. TORCH_PATTERNS_SEED may be any text."""
-    text = os.environ.get("TORCH_PATTERNS_SEED", "").strip() or "hidden tests"
-    if text.isascii() and text.isdigit():
-        return int(text)
-    return int.from_bytes(hashlib.sha256(text.encode("utf-8", "replace")).digest()[:8])
 
 
 def hidden_test(name: str, *answers: Any, points: float | None = None) -> float:
@@ -44,7 +40,3 @@ def hidden_test(name: str, *answers: Any, points: float | None = None) -> float:
     verdict = grade(name, *answers, seed=hidden_seed(), device=choose_device())
     show(verdict)
     return points_for(verdict.score, find_exercise(name).points if points is None else points)
-
-
-def points_for(score: float, points: float) -> float:
-    return float(points) if score == 1 else min(round(float(score * points), 2), float(points))

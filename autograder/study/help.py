@@ -21,10 +21,13 @@ def _spoilers(exercise: Exercise) -> dict[str, str]:
     return spoilers
 
 
-def hint(name: str, stage: int | None = None) -> None:
-    """Show an exercise's hints, folded: opening one offers the next. `stage` opens them up to that one."""
+def hint(name: str, stage: int | None = None, *, final: bool = True) -> None:
+    """Show an exercise's hints, folded: opening one offers the next.
+
+    `stage` opens them up to that one. A class's notebooks pass `final=False`, which withholds the last.
+    """
     exercise = find_exercise(name)
-    spoilers = _spoilers(exercise)
+    spoilers = _spoilers(exercise) if final else {}
     hints = [*exercise.hints, *([spoilers["final_hint"]] if spoilers else [])]
     if stage is not None and stage not in range(1, len(hints) + 1):
         raise ValueError(f"{name} has hints 1 to {len(hints)}, and no hint {stage!r}.")
@@ -41,7 +44,8 @@ def hint(name: str, stage: int | None = None) -> None:
             f'<div style="margin:.3em 0 .5em 1.1em">{to_html(text)}</div>{folded}</details>'
         )
     shown = stage or 1
-    onward = f'For the next, run `hint("{name}", {shown + 1})`.' if shown < len(hints) else last_resort
+    call = f'hint("{name}", {shown + 1}{"" if final else ", final=False"})'
+    onward = f"For the next, run `{call}`." if shown < len(hints) else last_resort
     show(Page(f"Hint {shown} of {len(hints)}: {hints[shown - 1]}\n{onward}".strip(), folded))
 
 

@@ -1,0 +1,90 @@
+"""A course's folder. It is nbgrader's layout, with a few files of ours beside it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autograder import course
+from autograder.grading.points import hidden_seed
+from autograder.runner.paper import Paper, read_paper
+from autograder.storage import decode
+
+FORMAT = 1
+SETTINGS = "torch-patterns.json"
+SEED = "private/seed.txt"
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = json.loads(decode(path.read_bytes()))
+        newer = stored["format"] > FORMAT
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore it from a backup.") from None
+    if newer:
+        raise ValueError(f"{path} was written by a newer torch-patterns. Upgrade to use this course.")
+    return stored
+
+
+@dataclass(frozen=True)
+class Assignment:
+    root: Path
+    lesson: course.Lesson
+
+    @property
+    def name(self) -> str:
+        return self.lesson.name
+
+    @property
+    def source(self) -> Path:
+        return self.root / "source" / self.name / f"{self.name}.ipynb"
+
+    @property
+    def released(self) -> Path:
+        return self.root / "release" / self.name / f"{self.name}.ipynb"
+
+    def folder(self, stage: str, student: str) -> Path:
+        """`stage` is submitted, autograded or feedback."""
+        return self.root / stage / student / self.name
+
+    def students(self) -> list[str]:
+        """Those who handed something in. No pattern is matched, since an id may hold any character."""
+        submitted = self.root / "submitted"
+        folders = sorted(submitted.iterdir()) if submitted.is_dir() else []
+        return [folder.name for folder in folders if (folder / self.name).is_dir()]
+
+    def paper(self) -> Paper:
+        return read_paper(self.source, self.lesson)
+
+
+@dataclass(frozen=True)
+class Course:
+    root: Path
+    grader_version: str
+
+    @classmethod
+    def open(cls, folder: Path) -> "Course":
+        if not (folder / SETTINGS).is_file():
+            raise ValueError(f"{folder} is not a course: it has no {SETTINGS}. Make one with `class init`.")
+        return cls(folder.resolve(), str(read_versioned(folder / SETTINGS).get("grader_version")))
+
+    def seed(self) -> int:
+        if not (path := self.root / SEED).is_file() or not (text := decode(path.read_bytes()).strip()):
+            raise ValueError(
+                f"The course's seed, {path}, is missing. Restore it, or write a new secret into it."
+            )
+        return hidden_seed(text)
+
+    def assignments(self, wanted: str | None = None) -> list[Assignment]:
+        """All of them, or the one with this lesson's name or number."""
+        every = [Assignment(self.root, lesson) for lesson in course.lessons()]
+        present = [assignment for assignment in every if assignment.source.is_file()]
+        if wanted is None:
+            return present
+        if chosen := [
+            assignment for assignment in present if assignment.lesson == course.find_lesson(wanted)
+        ]:
+            return chosen
+        raise ValueError(
+            f"The course has no assignment {wanted}. It has: {', '.join(each.name for each in present)}."
+        )

@@ -1,0 +1,102 @@
+"""Notebooks that carry the grader inside them, for upload to Colab with no repository."""
+
+import base64
+import hashlib
+import json
+import lzma
+import re
+from pathlib import Path
+from typing import Any
+
+from autograder import course, notebook_file
+from autograder.publish import colab
+from autograder.storage import write_atomically
+
+PACKAGE = Path(course.__file__).parent
+LEFT_OUT = ("_course", "classroom", "cli", "publish", "runner")  # no notebook imports these
+
+UNPACK = """{first_line}
+# It unpacks the course's grader, which is compressed into the last line, and downloads nothing.
+import importlib.util
+
+
+def unpack_grader(packed):
+    import base64, json, lzma, os, pathlib, sys, tempfile
+
+    folder = pathlib.Path(tempfile.mkdtemp(prefix="torch-patterns-"))
+    for name, text in json.loads(lzma.decompress(base64.b64decode(packed))).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    sys.path.insert(0, str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+if not importlib.util.find_spec("autograder"):
+    unpack_grader("{packed}")"""
+
+
+def _needed_modules(lesson: course.Lesson, notebook_code: str) -> dict[str, str]:
+    """The package, less the other lessons' exercises and figures unless this lesson uses them."""
+    sources = {
+        path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8")
+        for path in sorted(PACKAGE.rglob("*.py"))
+        if path.relative_to(PACKAGE).parts[0] not in LEFT_OUT
+    }
+    others = [each.name[3:] for each in course.lessons() if each != lesson]
+    optional = {f"{kind}/{name}.py": (kind, name) for kind in ("exercises", "visuals") for name in others}
+    kept = {path: text for path, text in sources.items() if path not in optional}
+    while True:
+        code = notebook_code + "".join(kept.values())
+        used = [
+            path
+            for path, (kind, name) in optional.items()
+            if path in sources and path not in kept
+            if re.search(rf"autograder\.{kind}(\.| import (\([^)]*|.*)?\b){name}\b", code)
+        ]
+        if not used:
+            return dict(sorted(kept.items()))
+        kept.update({path: sources[path] for path in used})
+
+
+def _packed_grader(lesson: course.Lesson, notebook_code: str, *, spoilers: bool) -> str:
+    files = {f"autograder/{path}": text for path, text in _needed_modules(lesson, notebook_code).items()}
+    for each in course.lessons():  # the package learns of its lessons from their metadata
+        about = notebook_file.load(each.notebook)["metadata"]["torch_patterns"]
+        files[f"autograder/_course/notebooks/{each.name}.ipynb"] = json.dumps(
+            {"metadata": {"torch_patterns": about}}
+        )
+    if spoilers:
+        name = f"solutions/help/{lesson.name}.json"
+        files[f"autograder/_course/{name}"] = (course.ROOT / name).read_text(encoding="utf-8")
+    return base64.b64encode(lzma.compress(json.dumps(files).encode())).decode()
+
+
+def self_contained(notebook: dict[str, Any], lesson: course.Lesson, *, spoilers: bool) -> str:
+    """A learner's notebook with the grader in its first code cell, and without its badge."""
+    cells = [cell for cell in notebook["cells"] if cell.get("id") != colab.CELL_ID]
+    title = re.sub(r"\[!\[Open in Colab\].*\n\n", "", notebook_file.cell_of(cells[0]).source)
+    code = "\n".join(notebook_file.cell_of(cell).source for cell in cells)
+    source = UNPACK.format(
+        first_line=colab.FIRST_LINE, packed=_packed_grader(lesson, code, spoilers=spoilers)
+    )
+    setup = {"cell_type": "code", "id": colab.CELL_ID, "metadata": colab.FOLDED, "source": source}
+    cells = [{**cells[0], "source": title}, {**setup, "execution_count": None, "outputs": []}, *cells[1:]]
+    return json.dumps({**notebook, "cells": cells}, indent=1, ensure_ascii=False) + "\n"
+
+
+def export(notebooks: dict[Path, course.Lesson], folder: Path, *, spoilers: bool) -> list[Path]:
+    """Write each notebook into `folder`. Only files that an export wrote, unchanged since, are replaced."""
+    ledger = folder / ".exported"
+    known = set(ledger.read_text(encoding="utf-8").split()) if ledger.is_file() else set()
+    for path in notebooks:
+        target = folder / path.name
+        if target.exists() and hashlib.sha256(target.read_bytes()).hexdigest() not in known:
+            raise ValueError(
+                f"{target} exists and may hold someone's work. Move it, or choose another folder."
+            )
+    for path, lesson in notebooks.items():
+        text = self_contained(notebook_file.load(path), lesson, spoilers=spoilers).encode()
+        known.add(hashlib.sha256(text).hexdigest())
+        write_atomically(ledger, "\n".join(sorted(known)))
+        write_atomically(folder / path.name, text)
+    return [folder / path.name for path in notebooks]

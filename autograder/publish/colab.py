@@ -1,0 +1,76 @@
+"""What a notebook needs to open on Colab from a public repository."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from autograder import __version__
+from autograder.storage import decode
+
+FORMAT = 1
+ADDRESS_FILE = "lessons/repository.json"
+CELL_ID = "colab-setup"
+FIRST_LINE = "# @title Set-up for Colab. Elsewhere it does nothing."
+FOLDED = {"cellView": "form", "jupyter": {"source_hidden": True}, "tags": ["demo"]}
+ASKS_FOR_A_GPU = {"accelerator": "GPU", "colab": {"gpuType": "T4"}}
+BADGE_IMAGE = "https://colab.research.google.com/assets/colab-badge.svg"
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    ref: str = f"v{__version__}"
+    """A tag or a commit. A branch would change the grader under notebooks that learners have saved."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9-]*/(?!\.+$)[\w.-]+", self.name, re.ASCII):
+            raise ValueError(f"A repository is named as OWNER/NAME, as on GitHub, not as {self.name!r}.")
+        if not re.fullmatch(r"\w[\w./-]*", self.ref, re.ASCII) or ".." in self.ref:
+            raise ValueError(f"{self.ref!r} is not the name of a tag, a commit or a branch.")
+
+    def as_text(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
+
+
+def stored_repository(root: Path) -> Repository | None:
+    if not (path := root / ADDRESS_FILE).is_file():
+        return None
+    try:
+        stored = json.loads(decode(path.read_bytes()))
+        return Repository(stored["name"], stored["ref"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(
+            f"{ADDRESS_FILE} is damaged ({error}). Set it again with --repo OWNER/NAME."
+        ) from None
+
+
+def badge(lesson: str, repository: Repository | None, guide: str = "colab.md") -> str:
+    """Without a repository, the badge leads to `guide`, which explains the notebooks for upload."""
+    target = guide
+    if repository is not None:
+        target = f"https://colab.research.google.com/github/{repository.name}/blob/{repository.ref}/notebooks/{lesson}.ipynb"
+    return f"[![Open in Colab]({BADGE_IMAGE})]({target})"
+
+
+def install_cell(repository: Repository | None) -> str:
+    if repository is None:
+        action = (
+            "    raise RuntimeError(\n"
+            '        "This copy of the course has no public repository to install the grader from. "\n'
+            '        "Upload a notebook made by `torch-patterns export --colab`, which carries the grader."\n'
+            "    )"
+        )
+    else:
+        action = (
+            f'    source = "git+https://github.com/{repository.name}@{repository.ref}"\n'
+            "    # --no-deps keeps the torch that Colab has.\n"
+            '    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", source]\n'
+            "    done = subprocess.run(pip, capture_output=True, text=True)\n"
+            "    if done.returncode:\n"
+            '        raise RuntimeError(f"The grader did not install from {source}:\\n{done.stderr}")\n'
+            "    importlib.invalidate_caches()"
+        )
+    imports = "import importlib.util\n" + ("import subprocess\n" if repository else "") + "import sys"
+    condition = 'if "google.colab" in sys.modules and not importlib.util.find_spec("autograder"):'
+    return f"{FIRST_LINE}\n{imports}\n\n{condition}\n{action}"

@@ -1,0 +1,25 @@
+# From the checkout: conda env create -f environment.yml, then conda activate torch-patterns.
+# conda picks the CUDA build of PyTorch where it finds an NVIDIA driver, and the CPU build elsewhere.
+name: torch-patterns
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - pytorch>=2.11
+  - numpy>=1.26
+  - matplotlib-base>=3.8
+  - scikit-learn>=1.4
+  - ipywidgets>=7.7
+  - cloudpickle>=3
+  - filelock>=3.12
+  - psutil>=5.9
+  - jupyterlab>=4.2
+  - jupytext>=1.16
+  - nbgrader>=0.9.5
+  - tqdm>=4.60
+  - papermill
+  - pytest
+  - pip
+  - pip:
+      - -e .
