@@ -6,6 +6,24 @@ LESSON = "13_bf16_autocast"
 
 MISTAKES = (
     Mistake(
+        "missing-autocast",
+        "The forward pass does not run under the right autocast",
+        explanation="Autocast affects only what runs inside its block, and only on the type of "
+        "device that it was given.",
+        look="Check what stands inside the `with` block, its device type and its dtype.",
+        remedy="Run the model and the loss inside `torch.autocast(device.type, dtype=...)`.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "backward-under-autocast",
+        "The backward pass runs under autocast",
+        explanation="Backward operations already use the dtypes of their forward operations. "
+        "Autocast can lower those that were kept in float32 on purpose.",
+        look="Check where the `with` block ends.",
+        remedy="End the autocast block after the loss.",
+        lesson=LESSON,
+    ),
+    Mistake(
         "weights-in-half",
         "The weights themselves are in half precision",
         explanation="An update much smaller than its weight is rounded away when it is added. "

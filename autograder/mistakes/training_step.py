@@ -102,59 +102,12 @@ MISTAKES = (
         lesson=LESSON,
     ),
     Mistake(
-        "clip-misplaced",
-        "Clipping is missing, or happens at the wrong moment",
-        explanation="Clipping rescales whatever is in `.grad` when it is called. It works only on "
-        "the finished, true gradient, before the optimizer has read it.",
-        look="Is there a line that clips, and what is in `.grad` when it runs?",
-        remedy="Clip after the last `backward()` and any `unscale_()`, directly before `step()`.",
-        lesson=LESSON,
-        symptom="Gradient clipping makes no difference",
-    ),
-    Mistake(
-        "wrong-clipping",
-        "The gradient is clipped by another rule",
-        explanation="Clipping by norm treats all gradients as one vector. It keeps the direction, "
-        "and leaves a vector alone that is short enough.",
-        look="Check which function clips, which parameters it gets at once, and its limit.",
-        remedy="Call `clip_grad_norm_(model.parameters(), max_norm)` once.",
-        lesson=LESSON,
-    ),
-    Mistake(
-        "scheduler-misplaced",
-        "The schedule is out of step with the updates",
-        explanation="A scheduler counts its own `step()` calls and nothing else, so it has to be "
-        "stepped at the rate it was built for, after the update.",
-        look="How often does `scheduler.step()` run, and on which side of `optimizer.step()`?",
-        remedy="Step a per-batch schedule after each `optimizer.step()`, a per-epoch one after each epoch.",
-        lesson=LESSON,
-        symptom="My learning rate does not follow its schedule",
-    ),
-    Mistake(
         "blocking-transfer",
         "A batch is not moved with a non-blocking transfer",
         explanation="A plain transfer makes Python wait until the GPU has the data. "
         "A non-blocking one from pinned memory lets it queue the next work meanwhile.",
         look="Look at how both the inputs and the targets get to the device.",
         remedy="Move each tensor with `.to(device, non_blocking=True)`.",
-        lesson=LESSON,
-    ),
-    Mistake(
-        "missing-autocast",
-        "The forward pass does not run under the right autocast",
-        explanation="Autocast affects only what runs inside its block, and only on the type of "
-        "device that it was given.",
-        look="Check what stands inside the `with` block, its device type and its dtype.",
-        remedy="Run the model and the loss inside `torch.autocast(device.type, dtype=...)`.",
-        lesson=LESSON,
-    ),
-    Mistake(
-        "backward-under-autocast",
-        "The backward pass runs under autocast",
-        explanation="Backward operations already use the dtypes of their forward operations. "
-        "Autocast can lower those that were kept in float32 on purpose.",
-        look="Check where the `with` block ends.",
-        remedy="End the autocast block after the loss.",
         lesson=LESSON,
     ),
 )
