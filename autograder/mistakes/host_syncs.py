@@ -1,0 +1,46 @@
+"""Mistakes that make the host wait for the device, and those made in avoiding them."""
+
+from autograder.mistakes import Mistake
+
+LESSON = "12_host_syncs"
+
+MISTAKES = (
+    Mistake(
+        "sync-every-step",
+        "The host keeps waiting for the device",
+        explanation="Python can have a tensor's value, or a size that depends on its values, only once a GPU "
+        "has finished all its queued work. The GPU then idles until Python queues more.",
+        look="At each line named, does Python need that value now, or could it stay a tensor?",
+        remedy="Keep totals and conditions in tensors of fixed shape on the device, and read them once for "
+        "each epoch or report.",
+        lesson=LESSON,
+        symptom="Training got slower when I added logging or metrics",
+    ),
+    Mistake(
+        "report-misplaced",
+        "Reports come at the wrong moments",
+        explanation="A report covers the batches since the last one, and is due as soon as they are done. "
+        "An epoch seldom ends on a full interval.",
+        look="After which batches is your condition true, and what happens to those left at the end?",
+        remedy="Count batches from 1. Report when the count is a multiple of the interval, and at the end.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "total-not-reset",
+        "A report includes batches from earlier reports",
+        explanation="A running figure that is never restarted describes the whole run so far, and hides "
+        "what has changed lately.",
+        look="What do your running figures hold just after a report?",
+        remedy="Start each running figure afresh after each report.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "ignored-targets-counted",
+        "Samples without a label are counted",
+        explanation="Without a mask to remove them, such samples stay in the batch. They have to add "
+        "nothing to any count.",
+        look="Follow one sample with a target of -100 through your code. Where does it end up?",
+        remedy="Give those samples a weight of zero, or compare the targets with the real classes only.",
+        lesson=LESSON,
+    ),
+)
