@@ -1,0 +1,208 @@
+"""Holds a resumed run to the unbroken one, and finds the piece of state that did not come back.
+
+Behaviour decides: a run that ends on the same bits has lost nothing, however its state is laid out.
+The pieces are compared only to explain a run that departs.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from autograder.grading.compare import distance
+from autograder.grading.exercise import Failure, Trial
+from autograder.grading.problems import Batch, Problem, problems
+
+CHECKPOINT = Path("checkpoint.pt")
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two nests of containers, tensors and plain values hold exactly the same values."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return torch.equal(first, second.to(first.device))
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.array_equal(first, second)
+    return (first == second) is True
+
+
+def copied(nest: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), nest)
+
+
+@dataclass(frozen=True)
+class State:
+    """A copy of what a model and its optimizer hold at one moment."""
+
+    weights: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    memory: list[dict[str, Any]]
+    """What the optimizer remembers about each parameter."""
+    settings: list[dict[str, Any]]
+    attached: bool
+    """Whether the optimizer's parameters are the model's."""
+
+
+def state_of(problem: Problem) -> State:
+    model, optimizer = problem.model, problem.optimizer
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return State(
+        {name: parameter.detach().clone() for name, parameter in model.named_parameters()},
+        {name: buffer.clone() for name, buffer in model.named_buffers()},
+        [copied(optimizer.state.get(parameter, {})) for parameter in held],
+        [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups],
+        set(map(id, held)) == set(map(id, model.parameters())),
+    )
+
+
+def _group_biases(problem: Problem) -> None:
+    """Give the biases a parameter group and a learning rate of their own."""
+    group = problem.optimizer.param_groups[0]
+    biases = [parameter for parameter in group["params"] if parameter.dim() == 1]
+    group["params"] = [parameter for parameter in group["params"] if parameter.dim() > 1]
+    problem.optimizer.add_param_group({"params": biases, "lr": group["lr"] / 2})
+
+
+def grouped_problems(trial: Trial) -> list[Problem]:
+    """The usual four problems. The optimizers of the first two have two parameter groups."""
+    made = problems(trial)
+    for problem in made[:2]:
+        _group_biases(problem)
+    return made
+
+
+def restarted_problems(trial: Trial) -> list[tuple[Problem, Problem]]:
+    """Each problem, and what a new process would build for it: the same, with other initial weights."""
+    draws = trial.rng.getstate()
+    first = grouped_problems(trial)
+    trial.rng.setstate(draws)
+    return list(zip(first, grouped_problems(trial), strict=True))
+
+
+def train(problem: Problem, batches: Sequence[Batch]) -> None:
+    problem.model.train()
+    for x, y in batches:
+        problem.optimizer.zero_grad()
+        problem.criterion(problem.model(x), y).backward()
+        problem.optimizer.step()
+
+
+@contextmanager
+def scratch_path(files: Mapping[Path, bytes] | None = None) -> Iterator[Path]:
+    """A checkpoint's path in a new folder, which holds `files` and is deleted afterwards.
+
+    Saving and loading each get their own folder, so only what is in the files can come back.
+    """
+    with TemporaryDirectory(prefix="torch-patterns-", ignore_cleanup_errors=True) as folder:
+        for name, contents in (files or {}).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(contents)
+        yield folder / CHECKPOINT
+
+
+def with_path(call: Callable[..., Any], path: Path, *more: object) -> Any:
+    """`call(path, *more)`. An answer that takes its path for a string gets a string."""
+    try:
+        return call(path, *more)
+    except (TypeError, AttributeError) as error:
+        if not any(kind in str(error) for kind in ("PosixPath", "WindowsPath")):
+            raise
+    return call(str(path), *more)
+
+
+def saved_files(path: Path) -> dict[Path, bytes]:
+    """All that was written at `path` or beside it, by relative name. An answer may use several files."""
+    found = [file for file in sorted(path.parent.rglob("*")) if file.is_file()]
+    if not found:
+        raise Failure(None, "After saving, there is no file at `path` or beside it.")
+    return {file.relative_to(path.parent): file.read_bytes() for file in found}
+
+
+def _first_difference(saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> str | None:
+    return next((name for name in saved if not same(saved[name], loaded.get(name))), None)
+
+
+@dataclass(frozen=True)
+class Resume:
+    """One load, and the same further steps taken by the unbroken and the resumed run."""
+
+    problem: Problem
+    saved: State
+    loaded: State
+    unbroken: State
+    resumed: State
+
+    @property
+    def exact(self) -> bool:
+        ends = [(state.weights, state.buffers) for state in (self.unbroken, self.resumed)]
+        return same(*ends)
+
+    @property
+    def optimizer_name(self) -> str:
+        return type(self.problem.optimizer).__name__
+
+    def expect_model(self) -> None:
+        if self.exact:
+            return
+        if name := _first_difference(self.saved.weights, self.loaded.weights):
+            gap = distance(self.loaded.weights.get(name, 0.0), self.saved.weights[name])
+            how = "is only close to the saved one, as if rounded" if gap < 0.005 else "is not the saved one"
+            raise Failure(
+                "weights-not-restored", f"After loading {self.problem.name}, its parameter `{name}` {how}."
+            )
+        if name := _first_difference(self.saved.buffers, self.loaded.buffers):
+            raise Failure(
+                "buffers-not-restored", f"The parameters came back, but the buffer `{name}` did not."
+            )
+
+    def expect_optimizer_memory(self) -> None:
+        if self.exact:
+            return
+        if not self.loaded.attached:
+            raise Failure(
+                "optimizer-holds-old-parameters",
+                "After loading, the tensors that the optimizer updates are not the model's parameters.",
+            )
+        if same(self.saved.memory, self.loaded.memory):
+            return
+        kept = dict.fromkeys(f"`{key}`" for entry in self.saved.memory for key in entry)
+        if not kept:
+            seen = "had made no step when it was saved. After loading it still remembers later steps"
+        elif any(self.loaded.memory):
+            seen = f"keeps {', '.join(kept)} for each parameter. After loading they are not the saved values"
+        else:
+            seen = f"keeps {', '.join(kept)} for each parameter. After loading it has none of that"
+        raise Failure("checkpoint-without-optimizer", f"The optimizer, {self.optimizer_name}, {seen}.")
+
+    def expect_optimizer_settings(self, ignoring: str = "") -> None:
+        if self.exact:
+            return
+        for number, (saved, loaded) in enumerate(zip(self.saved.settings, self.loaded.settings, strict=True)):
+            if key := _first_difference({key: saved[key] for key in saved if key != ignoring}, loaded):
+                raise Failure(
+                    "optimizer-settings-lost",
+                    f"In parameter group {number}, `{key}` was {_shown(saved[key])} when it was saved, "
+                    f"and is {_shown(loaded.get(key))} after loading.",
+                )
+
+    def expect_exact(self) -> None:
+        if not self.exact:
+            raise Failure(
+                None,
+                f"With {self.problem.name} and {self.optimizer_name}, the resumed run ends with other "
+                "weights or buffers than the unbroken one.",
+            )
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
