@@ -120,13 +120,14 @@ figures.three_runs(unbroken, full, model_only)
 #
 # The other panels show the two running averages, or *moments*, that Adam keeps for every weight. The second
 # one is the mean squared gradient, and Adam divides by its root. At the restart it falls to a tiny fraction
-# of what the run had built up.
+# of what the run had built up. One step later, the large gradients of the spike have filled both moments.
 
 # %% tags=["claims"]
 assert full.losses == unbroken.losses[20:] and torch.equal(full.weights, unbroken.weights)
 assert all(full.moments[name] == unbroken.moments[name][20:] for name in full.moments)
 assert model_only.losses[0] == full.losses[0] and figures.spike(unbroken, model_only) > 10
 assert model_only.moments["exp_avg_sq"][0] < 0.01 * full.moments["exp_avg_sq"][0]
+assert all(model_only.moments[name][1] > 10 * model_only.moments[name][0] for name in full.moments)
 
 # %% [markdown]
 # ## Turn the knob

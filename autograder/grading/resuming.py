@@ -115,7 +115,7 @@ def with_path(call: Callable[..., Any], path: Path, *more: object) -> Any:
     try:
         return call(path, *more)
     except (TypeError, AttributeError) as error:
-        if not any(kind in str(error) for kind in ("PosixPath", "WindowsPath")):
+        if "Path" not in str(error):
             raise
     return call(str(path), *more)
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from matplotlib.axes import Axes
 from torch import nn
@@ -51,10 +50,12 @@ def first_move(unbroken: History, resumed: History) -> float:
     return resumed.moves[0] / unbroken.moves[_since(unbroken, resumed.steps[0])][0]
 
 
-def _finish(axes: Axes, resumed: History, title: str, y: str) -> None:
+def _finish(axes: Axes, resumed: History, title: str, y: str, *, log: bool = True) -> None:
     axes.axvline(resumed.steps[0] - 0.5, label="restart", **GUIDE)
-    axes.set_yscale("log")
-    axes.tick_params(which="minor", labelsize=8)
+    if log:
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(0, 1.1 * axes.dataLim.ymax)
     label(axes, title, "step", y)
 
 
@@ -89,9 +90,9 @@ def loss_and_updates(unbroken: History, model_only: History) -> Chart:
     figure, (loss, moves) = panels(2)
     for history, style in ((unbroken, UNBROKEN), (model_only, MODEL_ONLY)):
         loss.plot(history.steps, history.losses, **style)
-        moves.plot(history.steps, np.maximum(history.moves, 1e-12), **style)
-    _finish(loss, model_only, "Training loss", "cross-entropy (nats)")
-    _finish(moves, model_only, "How far each update moves the weights", "change (L2 norm)")
+        moves.plot(history.steps, history.moves, **style)
+    _finish(loss, model_only, "Training loss", "cross-entropy (nats)", log=False)
+    _finish(moves, model_only, "How far each update moves the weights", "change (L2 norm)", log=False)
     legend(figure)
     return Chart(
         figure,

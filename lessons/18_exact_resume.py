@@ -1,0 +1,522 @@
+# %% [markdown]
+# # 18. Exact resume
+#
+# *Everything that a run needs to go on bit for bit, in a file that survives a crash.*
+#
+# A long run blew up at step 41,300. You resume from the checkpoint before it, with the model and the
+# optimizer restored, to watch it happen. This time it does not, and you have nothing to debug.
+#
+# About 30 minutes. It builds on lesson 17, and on the `DataLoader` of lesson 10.
+
+# %% tags=["setup"]
+import copy
+import os
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from autograder import check, choose_device, hint, solution
+from autograder.visuals import Switch, explore, load_digits
+from autograder.visuals import exact_resume as figures
+
+device = choose_device()  # CUDA if it is there. To override: choose_device("cpu")
+
+# %% [markdown]
+# ## Predict
+#
+# A script with dropout and a shuffled loader begins by seeding every generator with 0. After two epochs it
+# is stopped. You start it again, and it seeds, loads the model and the optimizer, and trains epoch three.
+#
+# Is that the epoch three of a run that never stopped? Decide first, then click your answer.
+#
+# - [ ] Yes: the seed is the same.
+#   A seed fixes where a sequence of random numbers starts. The unbroken run is two epochs into it.
+# - [ ] Yes: the model's state dict holds the state of its dropout.
+#   Dropout has no state. It draws from a global generator that belongs to no model.
+# - [x] No: it has the batches and the dropout masks of epoch one.
+#   Seeding sent the generators back to their start, so they give the same numbers over again.
+# - [ ] No, and no resume can be, because of rounding.
+#   The same operations on the same machine round the same way. Saving and loading lose no bits.
+
+# %% [markdown]
+# ## Watch it break
+#
+# This run has the usual sources of randomness. The loader shuffles with a generator of its own. Dropout
+# draws from torch's generator, and two occasional augmentations from Python's and NumPy's. A scheduler cuts
+# the learning rate after every third epoch.
+
+# %%
+train, _ = load_digits(device)
+criterion = nn.CrossEntropyLoss()
+
+
+def new_process():
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10)).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=3, gamma=0.3)
+    indices = range(len(train.x))
+    loader = DataLoader(indices, batch_size=128, shuffle=True, generator=torch.Generator().manual_seed(0))
+    return model, optimizer, scheduler, loader
+
+
+def train_epochs(model, optimizer, scheduler, loader, epochs):
+    history = figures.History(model)
+    for _ in range(epochs):
+        for indices in loader:
+            x, y = train.x[indices], train.y[indices]
+            if random.random() < 0.15:
+                x = x.roll(1, dims=1)  # one pixel to the right
+            if np.random.rand() < 0.15:
+                x = x * 0.7  # fainter ink
+            optimizer.zero_grad()
+            loss = criterion(model(x), y)
+            loss.backward()
+            optimizer.step()
+            history.record(loss.item())
+        scheduler.step()
+    return history
+
+
+# %% [markdown]
+# After two epochs, `capture` copies seven pieces of state, and the run goes on unbroken for three more.
+# `resume` starts afresh and restores the pieces that you name. First, the two of lesson 17.
+
+
+# %%
+def capture(model, optimizer, scheduler, loader):
+    state = {
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "scheduler": scheduler.state_dict(),
+        "loader": loader.generator.get_state(),
+        "torch": torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+    }
+    return copy.deepcopy(state)
+
+
+def resume(*pieces):
+    model, optimizer, scheduler, loader = new_process()
+    restore = {
+        "model": model.load_state_dict,
+        "optimizer": optimizer.load_state_dict,
+        "scheduler": scheduler.load_state_dict,
+        "loader": loader.generator.set_state,
+        "torch": lambda s: (
+            torch.cuda.set_rng_state(s, device) if device.type == "cuda" else torch.set_rng_state(s)
+        ),
+        "python": random.setstate,
+        "numpy": np.random.set_state,
+    }
+    for piece in pieces:
+        restore[piece](copy.deepcopy(saved[piece]))
+    return train_epochs(model, optimizer, scheduler, loader, epochs=3)
+
+
+job = new_process()
+train_epochs(*job, epochs=2)
+saved = capture(*job)
+unbroken = train_epochs(*job, epochs=3)
+
+figures.compare_runs(unbroken, resume("model", "optimizer"))  # the mistake: five pieces are missing
+
+# %% [markdown]
+# There is no spike, and the resumed run learns about as well. But it is another run from its first step,
+# and it never comes back. Whatever happened in the unbroken run, you cannot make it happen again.
+
+# %% tags=["claims"]
+two_pieces = resume("model", "optimizer")
+assert figures.departure(unbroken, two_pieces) == 1 and min(figures.gaps(unbroken, two_pieces)) > 0
+assert 0.5 < sum(two_pieces.losses) / sum(unbroken.losses) < 1.5
+assert resume().losses[:10] == train_epochs(*new_process(), epochs=1).losses
+
+# %% [markdown]
+# ## Turn the knob
+#
+# Each piece has a switch. Turn them all on, and then lose one at a time. Guess the step at which the resumed
+# run departs before you look. An epoch has ten steps.
+
+# %%
+explore(
+    lambda **switches: figures.compare_runs(unbroken, resume(*(name for name, on in switches.items() if on))),
+    model=Switch("model"),
+    optimizer=Switch("optimizer"),
+    scheduler=Switch("scheduler", default=False),
+    loader=Switch("loader's generator"),
+    torch=Switch("torch's generator"),
+    python=Switch("Python's generator"),
+    numpy=Switch("NumPy's generator"),
+)
+
+# %% [markdown]
+# With all seven, the runs agree bit for bit. Each piece is missed when it is first *used*.
+#
+# - The model, the optimizer, the loader's generator and torch's are used in the first step.
+# - Python's and NumPy's generators matter once an augmentation fires in one run and not in the other.
+# - Without the scheduler, a whole epoch agrees, because the optimizer restored the present learning rate.
+#   Then the unbroken run cuts the rate, and the new scheduler, which has counted one epoch, does not.
+#
+# So a test of your own resume has to run past the next change of the learning rate.
+
+# %% tags=["claims"]
+assert figures.departure(unbroken, resume(*saved)) is None
+departures = {lost: figures.departure(unbroken, resume(*(saved.keys() - {lost}))) for lost in saved}
+assert [departures[lost] for lost in ("model", "optimizer", "loader", "torch")] == [1, 1, 1, 1]
+assert departures["python"] > 1 and departures["numpy"] > 1 and departures["scheduler"] == 11
+assert len(job[3]) == 10
+
+# %% [markdown]
+# ## Why
+#
+# The next step is a function of everything that the earlier steps changed. A checkpoint is complete when it
+# holds all of that.
+#
+# | Piece | Read it with | Put it back with |
+# |:--|:--|:--|
+# | Model, optimizer, scheduler, and a `GradScaler` if you use fp16 | `.state_dict()` | `.load_state_dict(state)` |
+# | torch's generator on the CPU | `torch.get_rng_state()` | `torch.set_rng_state(state)` |
+# | torch's generator on a GPU | `torch.cuda.get_rng_state(device)` | `torch.cuda.set_rng_state(state, device)` |
+# | Python's generator | `random.getstate()` | `random.setstate(state)` |
+# | NumPy's global generator | `np.random.get_state()` | `np.random.set_state(state)` |
+# | The loader's generator, if it has one | `loader.generator.get_state()` | `loader.generator.set_state(state)` |
+# | The position | Your counters of epochs and batches | The start of your loops |
+#
+# Restore the generators last, since building a model draws random numbers. Bit for bit holds on the same
+# hardware and versions, and on a GPU only with deterministic kernels. A run that is not exact is often just
+# as good. What you lose is the power to repeat it, and to tell a faulty resume from a harmless one.
+#
+# A checkpoint is a pickle, and unpickling can run code. So `torch.load` has `weights_only=True` as its
+# default, which admits tensors, numbers, strings and plain containers. One of the seven pieces is more:
+
+# %%
+refused = []
+with tempfile.TemporaryDirectory() as folder:
+    for piece, state in saved.items():
+        torch.save(state, Path(folder, piece))
+        if needs := torch.serialization.get_unsafe_globals_in_checkpoint(Path(folder, piece)):
+            refused.append(piece)
+            print(f"{piece!r} would be refused. It needs {sorted(needs)}")
+print("NumPy's state is a tuple of", [type(part).__name__ for part in saved["numpy"]])
+
+# %% tags=["claims"]
+assert refused == ["numpy"] and len(saved) == 7
+
+# %% [markdown]
+# Convert the array before you save it. Do not answer the error with `weights_only=False`.
+#
+# ## In the middle of an epoch
+#
+# When an epoch takes hours, you save inside it, and skip the finished batches when you resume. A loader
+# draws the whole epoch's order as it starts. By the time you save, its generator has moved on.
+
+# %%
+loader = new_process()[3]
+at_epoch_start = loader.generator.get_state()
+batches = iter(loader)
+first_half = [next(batches) for _ in range(5)]
+at_the_save = loader.generator.get_state()
+
+
+def whole_epoch(generator_state):
+    loader = new_process()[3]
+    loader.generator.set_state(generator_state)
+    return torch.cat(first_half + list(loader)[5:]).tolist()
+
+
+figures.coverage(
+    {
+        "State from the save": whole_epoch(at_the_save),
+        "State from the epoch's start": whole_epoch(at_epoch_start),
+    },
+    len(train.x),
+)
+
+# %% [markdown]
+# The state from the moment of the save gives a new shuffle. Skipping half of that misses about a quarter of
+# the samples, and repeats as many. Keep the loader's state from the **start of the epoch**, and replay.
+
+# %% tags=["claims"]
+never, once, twice = figures.visits(whole_epoch(at_the_save), 1280)
+assert never == twice and 0.2 < never / 1280 < 0.3
+assert figures.visits(whole_epoch(at_epoch_start), 1280) == [0, 1280, 0]
+
+# %% [markdown]
+# ## When the save is interrupted
+#
+# `torch.save` empties its file first, and then fills it. Here the second save fails partway, as it would on
+# a full disk.
+
+
+# %%
+class FullDisk:
+    def __reduce__(self):  # pickle calls this when it reaches the object
+        raise OSError("No space left on device")
+
+
+with tempfile.TemporaryDirectory() as folder:
+    path = Path(folder, "checkpoint.pt")
+    torch.save({"model": saved["model"]}, path)
+    sizes = [path.stat().st_size]
+    try:
+        torch.save({"model": saved["model"], "more": FullDisk()}, path)  # the mistake: the same path
+    except OSError as error:
+        print("The second save failed:", error)
+    sizes.append(path.stat().st_size)
+    print(f"The file had {sizes[0]:,} bytes, and now has {sizes[1]:,}.")
+    try:
+        survivor = torch.load(path)
+    except RuntimeError:
+        survivor = None
+        print("It no longer loads.")
+
+# %% tags=["claims"]
+assert survivor is None and sizes[1] < sizes[0] / 10
+
+# %% [markdown]
+# You have lost the old checkpoint as well as the new one. No `except` block is a cure, since a killed
+# process runs none. The cure is an *atomic* operation, one that happens wholly or not at all. Renaming a
+# file within one file system is atomic, and `os.replace(source, target)` does it even if the target exists.
+#
+# ## Exercises
+#
+# Paths are `pathlib.Path` objects.
+#
+# ### Exercise 1: the whole state
+#
+# Medium, 7 minutes. What the file looks like inside is up to you. The check's runs have no loader, and draw
+# on the CPU's generators, on any device. In your own work, add the GPU's generator.
+
+
+# %% exercise="checkpoint"
+def save_checkpoint(path, model, optimizer, scheduler, epoch):
+    """Write the state of the run to `path`, and leave the run as it is.
+
+    The run draws on the global generators of torch, Python and NumPy.
+    The file must open with a plain `torch.load(path, weights_only=True)`.
+    """
+    ### BEGIN SOLUTION
+    algorithm, keys, *position = np.random.get_state()
+    state = {
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "scheduler": scheduler.state_dict(),
+        "epoch": epoch,
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        "python": random.getstate(),
+        "numpy": (algorithm, keys.tolist(), *position),
+    }
+    torch.save(state, path)
+    ### END SOLUTION
+
+
+def load_checkpoint(path, model, optimizer, scheduler):
+    """Restore the run into these newly built objects, and return the saved epoch.
+
+    The resumed run must equal the unbroken one, bit for bit.
+    """
+    ### BEGIN SOLUTION
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    scheduler.load_state_dict(state["scheduler"])
+    torch.set_rng_state(state["torch"])
+    torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    return state["epoch"]
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="checkpoint"
+# Unpack `algorithm, keys, *position = np.random.get_state()`, and save `(algorithm, keys.tolist(), *position)`
+# in one dictionary with the three state dicts, the other two random states and the epoch. When you load,
+# give each entry to its call from the table, and return the epoch.
+
+# %% [markdown] explanation="checkpoint"
+# A list of integers passes `weights_only=True`, and NumPy takes it in place of the array. The rest of its
+# tuple matters too: it holds the position in that array, and a spare normal deviate. The file is loaded to
+# the CPU because a generator's state must be a CPU tensor, even for a GPU's generator. The two `cuda` lines
+# do nothing without a GPU; with one, dropout needs them.
+
+# %% [markdown]
+# ### Exercise 2: repair a mid-epoch resume
+#
+# Harder, 6 minutes. This dataset augments each sample as it is fetched, with torch's global generator. The
+# training step draws from the same generator. The code has three faults.
+
+
+# %% exercise="remaining_batches"
+def remaining_batches(loader, done, order_state, torch_state):
+    """Return or yield the rest of an epoch of which `done` batches were finished: none, some or all.
+
+    `loader` is newly built, has no workers, and shuffles with `loader.generator`. `order_state` is that
+    generator's state at the epoch's start. `torch_state` is the global generator's after `done` steps.
+    A loop over the result, and then over `loader` for the next epoch, must meet the same batches
+    and the same random numbers as the unbroken run.
+    """
+    ### BEGIN SOLUTION
+    loader.generator.set_state(order_state)
+    batches = iter(loader)
+    for _ in range(done):
+        next(batches)
+    torch.set_rng_state(torch_state)
+    return batches
+    ### END SOLUTION
+    # To repair: delete the two lines above and this one, then correct the code below.
+    torch.set_rng_state(torch_state)
+    return (batch for index, batch in enumerate(loader) if index > done)
+
+
+# %% [markdown] final_hint="remaining_batches"
+# Set the loader's generator, make `iter(loader)`, and call `next` on it `done` times. Only then set torch's
+# state, and return the iterator.
+
+# %% [markdown] explanation="remaining_batches"
+# The loader's generator was never restored, so the shuffle was another one. `index > done` dropped one batch
+# too many. And the skipped batches were still fetched, so their augmentations used up the numbers that were
+# meant for the next ones. Returning the iterator, and not a list, keeps fetching and training in turn.
+#
+# Skipping this way loads the finished batches again. Where that is too slow, use a sampler that can start
+# at a position, or `StatefulDataLoader` from the `torchdata` package.
+
+# %% [markdown]
+# ### Exercise 3: a save that can be interrupted
+#
+# Easy, 3 minutes. The check looks at `path` around every call that your function makes.
+
+
+# %% exercise="save_atomically"
+def save_atomically(state, path):
+    """Save `state` so that `torch.load(path)` returns it.
+
+    If `path` holds a checkpoint, it must hold a whole one at every moment, the old or the new: the
+    process may be killed anywhere. Other folders may be on other file systems.
+    If the write fails, let the error reach the caller.
+    """
+    ### BEGIN SOLUTION
+    temporary = path.with_name(path.name + ".tmp")
+    with temporary.open("wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="save_atomically"
+# Save to `path.with_name(path.name + ".tmp")`, and then call `os.replace` with that name and `path`.
+
+# %% [markdown] explanation="save_atomically"
+# Until the last line nothing touches `path`, and that line, which calls `os.replace`, swaps the file in one
+# step. A temporary file that a crash leaves behind is overwritten by the next save. `fsync` is not graded:
+# it guards against a power cut, after which the rename could otherwise be on disk without the data.
+
+# %% [markdown]
+# ### Exercise 4: keep the best weights
+#
+# Easy, 4 minutes. You resume from the *last* state, but you ship the *best* one. Keep the two apart.
+
+
+# %% exercise="fit_keeping_best"
+def fit_keeping_best(model, train_one_epoch, validate, epochs):
+    """Call `train_one_epoch(model)` `epochs` times. `validate(model)` returns the validation loss, a float.
+
+    Leave `model` with the weights and buffers that it had after the epoch with the lowest loss, and
+    return that epoch's number, counted from 0. Some losses may be NaN, which is never the lowest.
+    """
+    ### BEGIN SOLUTION
+    best_loss, best_epoch, best_state = float("inf"), None, None
+    for epoch in range(epochs):
+        train_one_epoch(model)
+        loss = validate(model)
+        if loss < best_loss:
+            best_loss, best_epoch, best_state = loss, epoch, copy.deepcopy(model.state_dict())
+    model.load_state_dict(best_state)
+    return best_epoch
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="fit_keeping_best"
+# Start with a best loss of infinity. Whenever `loss < best_loss`, keep the loss, the epoch and
+# `copy.deepcopy(model.state_dict())`. Load that state after the loop.
+
+# %% [markdown] explanation="fit_keeping_best"
+# Without the deep copy, the kept state would follow the training, and loading it would change nothing.
+# The state dict includes BatchNorm's statistics, which must match the weights. `NaN < best_loss` is false,
+# so a run that diverges keeps its last good state. In a run that can resume, the best loss so far belongs in
+# the checkpoint too.
+
+# %% [markdown]
+# ## Is this a bug?
+#
+# ```python
+# optimizer.load_state_dict(checkpoint["optimizer"])
+# scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
+# scheduler.load_state_dict(checkpoint["scheduler"])
+# ```
+#
+# - [x] Yes: the learning rate is ten times too small.
+#   Building a scheduler applies its first factor to the optimizer's rate, here the restored one. Loading the
+#   scheduler does not undo that. Build everything first, and then load.
+# - [ ] No: both state dicts are loaded.
+#   They are, but something writes to the optimizer's learning rate between the two loads.
+
+# %% [markdown]
+# ```python
+# for epoch in range(first_epoch, epochs):
+#     loader.generator.manual_seed(seed + epoch)
+#     train_one_epoch(model, loader)
+# ```
+#
+# - [ ] Yes: the loader's generator is not in the checkpoint.
+#   It need not be. Its state at the start of each epoch follows from two numbers that you have.
+# - [x] No.
+#   Each epoch has its own order, and a resumed run finds it again from the epoch's number.
+
+
+# %% tags=["claims"]
+def warm_up(optimizer):
+    return torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
+
+
+first, second = (torch.optim.SGD(job[0].parameters(), lr=0.1) for _ in range(2))
+warming = warm_up(first)
+for _ in range(4):
+    first.step()
+    warming.step()
+second.load_state_dict(first.state_dict())
+warm_up(second).load_state_dict(warming.state_dict())
+assert abs(first.param_groups[0]["lr"] / second.param_groups[0]["lr"] - 10) < 1e-6
+
+
+def orders(first_epoch):
+    loader, found = new_process()[3], []
+    for epoch in range(first_epoch, 3):
+        loader.generator.manual_seed(7 + epoch)
+        found.append(torch.cat(list(loader)).tolist())
+    return found
+
+
+assert orders(0)[1:] == orders(1) and orders(0)[0] != orders(0)[1]
+
+# %% [markdown]
+# ## Keep this
+#
+# - Save the model, the optimizer, the scheduler, any scaler, every generator and the position.
+# - Build everything, then load, with the generators last.
+# - Inside an epoch, replay from the loader's state at the epoch's start.
+# - Write beside the checkpoint, then `os.replace`. Keep the best weights as a copy of their own.
+# - Test it once: stop a short run, resume it, and compare its weights with `torch.equal`.
+#
+# In PyTorch's documentation: [Reproducibility](https://docs.pytorch.org/docs/stable/notes/randomness.html) and
+# [Serialization semantics](https://docs.pytorch.org/docs/stable/notes/serialization.html).
