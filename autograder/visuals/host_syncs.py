@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ __all__ = ["compare_times", "schedule", "sync_counts", "timelines", "watch_syncs
 def sync_counts(noisy: HostSyncs, quiet: HostSyncs) -> Chart:
     figure, (growth, bars) = panels(2, widths=(2, 3))
     for probe, style, name in ((noisy, WRONG, "reading in each step"), (quiet, RIGHT, "reading at the end")):
-        steps = np.arange(probe.steps + 1)
+        steps = list(range(probe.steps + 1))
         growth.plot(steps, [sum(s.step <= step for s in probe.seen) for step in steps], label=name, **style)
     growth.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     label(growth, "Host syncs so far", "step", "syncs")
@@ -92,7 +93,7 @@ def schedule(steps: int, reads: Collection[int], host_ms: float, device_ms: floa
 
 
 def _lanes(axes: Axes, plan: Schedule, top: float) -> None:
-    edge = {"edgecolor": "white", "linewidth": 0.8}
+    edge: dict[str, Any] = {"edgecolor": "white", "linewidth": 0.8}
     axes.broken_barh(plan.host, (top, 0.8), facecolor=SKY, label="host prepares a step", **edge)
     axes.broken_barh(plan.waits, (top, 0.8), facecolor=ORANGE, hatch="////", label="host waits", **edge)
     axes.broken_barh(plan.device, (top + 1, 0.8), facecolor=BLUE, label="device runs a step", **edge)
