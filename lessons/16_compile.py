@@ -1,0 +1,466 @@
+# %% [markdown]
+# # 16. torch.compile
+#
+# *Graph breaks, recompiles, checking the numbers afterwards, and when compiling pays.*
+#
+# You wrap your model in `torch.compile`. The first step takes a minute, which you expected. Then several
+# later steps stall too, and once it has settled, training is no faster than before.
+#
+# About 30 minutes. It builds on lesson 12, where Python had to wait for a tensor's value. One cell runs
+# a real compile, and may take 90 seconds. Nothing else needs a compiler.
+
+# %% tags=["setup"]
+import functools
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from autograder import check, choose_device, hint, solution
+from autograder.visuals import Choice, Slider, explore, load_digits
+from autograder.visuals import compile as figures
+
+device = choose_device()  # CUDA if it is there. To override: choose_device("cpu")
+
+# %% [markdown]
+# ## Predict
+#
+# `torch.compile` records a function's tensor operations as a graph, and generates fast code for that graph.
+#
+# ```python
+# @torch.compile
+# def limit(x):
+#     x = x - x.mean()
+#     if x.max() > 0.5:
+#         x = x / 2
+#     return x.tanh()
+# ```
+#
+# What happens at the `if`? Decide first, then click your answer.
+#
+# - [ ] It raises an error, because a graph cannot hold a Python branch.
+#   A graph cannot, but by default that is no error. You have to ask for one, with `fullgraph=True`.
+# - [ ] The branch taken in the first call is recorded, and used from then on.
+#   The older `torch.jit.trace` does that, and gives wrong results. `torch.compile` keeps Python's meaning.
+# - [x] The graph ends there, Python decides, and a second graph begins.
+#   This is a *graph break*. The result is right, and nothing tells you that it happened.
+# - [ ] Both branches are compiled into one graph.
+#   That is what you get by writing `torch.where`. The compiler does not rewrite an `if` in that way.
+
+# %% [markdown]
+# ## Watch it break
+#
+# `torch.compile` has two halves. *Dynamo* traces your Python into graphs, and a *backend* turns each graph
+# into fast code. A backend is only a function, so you can pass one that keeps the graphs and runs them as
+# they are. It takes a fraction of a second, and shows just what the real backend would be given.
+
+# %%
+train, _ = load_digits(device)
+
+
+class CountingBackend:
+    def __init__(self):
+        self.graphs, self.runs = [], 0
+
+    def __call__(self, graph, example_inputs):
+        self.graphs.append(graph)
+
+        def run(*inputs):
+            self.runs += 1
+            return graph(*inputs)
+
+        return run
+
+
+def graphs_of(function, *arguments):
+    torch.compiler.reset()  # forget earlier compiles, so that each demo starts afresh
+    backend = CountingBackend()
+    with figures.silent_logging():  # PyTorch logs a long warning for some breaks
+        torch.compile(function, backend=backend)(*arguments)
+    return backend.graphs
+
+
+def with_python(x):
+    x = x - x.mean()
+    if x.max() > 0.5:
+        x = x / 2
+    scale = x.std().item()
+    return (x / scale).tanh()
+
+
+def with_tensors(x):
+    x = x - x.mean()
+    x = torch.where(x.max() > 0.5, x / 2, x)
+    return (x / x.std()).tanh()
+
+
+pieces = {function.__name__: graphs_of(function, train.x) for function in (with_python, with_tensors)}
+figures.graph_pieces(pieces)
+
+# %% [markdown]
+# Both functions give the same result. The first reaches the backend in three pieces, cut at the `if` and at
+# `.item()`. A backend can merge operations only within a graph, and at each cut a GPU also has to sync.
+#
+# To find a break in your own code, make it an error. `TORCH_LOGS=graph_breaks` in the environment lists
+# them all without stopping.
+
+# %%
+torch.compiler.reset()
+try:
+    torch.compile(with_python, backend="eager", fullgraph=True)(train.x)
+except torch._dynamo.exc.TorchDynamoException as error:
+    complaint = str(error)
+    print(complaint.splitlines()[0])
+    print(complaint.split("from user code:")[-1].split("\n\n")[0])
+
+# %% [markdown]
+# `fullgraph=True` is no complete test of the default mode, because it also makes Dynamo try harder: it
+# captures `.item()`, which otherwise breaks the graph. The checks below use the default settings.
+
+# %% tags=["claims"]
+assert [len(graphs) for graphs in pieces.values()] == [3, 1]
+assert torch.allclose(with_python(train.x), with_tensors(train.x), atol=1e-5)
+assert "if x.max() > 0.5" in complaint
+whole = torch.compile(lambda x: x / x.std().item(), backend="eager", fullgraph=True)
+assert torch.allclose(whole(train.x), train.x / train.x.std())
+
+# %% [markdown]
+# ## Turn the knob
+#
+# The second trap is compiling more than once. A graph comes with *guards*: the shapes, dtypes and Python
+# values that it assumed. When a call fails the guards of every graph so far, Dynamo *recompiles*. With a
+# real backend, each recompile is a stall of seconds or minutes.
+#
+# Below, 16 batches of different sizes go through one function. `dynamic=False` fixes every size in the
+# graph, which allows the most specialised code. `True` makes sizes symbolic. The default, `None`, starts
+# with fixed sizes and makes one symbolic when it changes.
+
+# %%
+sizes = [64, 37, 52, 9, 45, 60, 23, 31, 14, 58, 41, 27, 64, 19, 50, 1]
+settings = {"False": False, "None": None, "True": True}
+
+
+def centre(x):
+    return x - x.mean(dim=1, keepdim=True)
+
+
+@functools.cache
+def history(dynamic, multiple):
+    torch.compiler.reset()
+    backend = CountingBackend()
+    compiled = torch.compile(centre, backend=backend, dynamic=dynamic)
+    padded, graphs, ran = [], [], []
+    for size in sizes:
+        x = F.pad(train.x[:size], (0, 0, 0, -size % multiple))
+        runs_before = backend.runs
+        with figures.silent_logging():
+            compiled(x)
+        padded.append(len(x))
+        graphs.append(len(backend.graphs))
+        ran.append(backend.runs > runs_before)
+    return padded, graphs, ran
+
+
+explore(
+    lambda dynamic, multiple: figures.recompiles(sizes, *history(settings[dynamic], multiple)),
+    dynamic=Choice("dynamic", list(settings), default="False"),
+    multiple=Slider("Pad rows to a multiple of", [1, 4, 8, 16, 32, 64], default=1),
+)
+
+# %% [markdown]
+# With fixed sizes, every new shape is a compile, up to a limit of eight for one function. After that
+# PyTorch logs one warning, silenced here, and runs each new shape uncompiled. You have paid for eight
+# compiles, and many calls gain nothing.
+#
+# The default needs three graphs: one for the first size, a symbolic one, and one for the last batch, because
+# a size of 1 is always treated as a special case. Padding is the other cure. A multiple of 16 leaves four
+# shapes, at the price of rows that are computed and thrown away.
+
+# %% tags=["claims"]
+_, graphs, ran = history(False, 1)
+assert graphs[:8] == list(range(1, 9)) and graphs[-1] == 8 and ran.count(False) == 7
+assert history(None, 1)[1] == [1] + [2] * 14 + [3]
+assert history(False, 16)[1][-1] == 4 and all(history(False, 16)[2])
+
+# %% [markdown]
+# ## Why
+#
+# Ordinary, *eager* PyTorch runs one operation at a time. Each reads its whole input from memory and writes
+# a whole result back. A compiler that sees a chain of them can *fuse* it into a single pass. So the gain is
+# largest for chains of cheap, element-wise operations on large tensors. A large matrix product already runs
+# in a tuned library, and gains little.
+#
+# To see the chain, Dynamo runs your Python with stand-in tensors that have shapes and no values. Both traps
+# follow from that.
+#
+# | Your code | What Dynamo does |
+# |:--|:--|
+# | Needs a tensor's values: `if`, `.item()`, a boolean mask | It cannot know them, and breaks the graph. |
+# | Does what a graph cannot hold, such as `print` | It breaks the graph. |
+# | Uses a shape, or a Python value such as a flag or a counter | It takes it as a constant, and guards it. |
+#
+# Neither trap changes a result. One break between two large parts costs little, and so does a second graph
+# for evaluation mode. Look for breaks inside a block that is repeated, and for recompiles that never stop.
+# `TORCH_LOGS=recompiles` names the guard that failed.
+#
+# ## When it pays
+#
+# Now one real compile, with the default backend, *Inductor*, which writes C++ for a CPU and Triton for a GPU.
+# The function is a chain of element-wise operations, the case that suits it best.
+#
+# **This cell may take 90 seconds.** It runs in a separate process with an empty cache, so you can interrupt
+# or skip it. In your own work PyTorch keeps compiled code on disk, and a second start is quicker.
+
+
+# %%
+def activation(x):
+    gate = 0.5 * (1 + torch.tanh(0.8 * (x + 0.045 * x * x * x)))
+    return (x * gate - 0.1 * x.abs()).clamp(-1, 1) * 2 + 1
+
+
+def measure():
+    pixels = (4 * train.x - 2).flatten().repeat(1000 if device.type == "cuda" else 50)
+    compiled = torch.compile(activation, dynamic=True)
+    first_call = figures.seconds(compiled, pixels)
+
+    torch.testing.assert_close(compiled(pixels), activation(pixels), rtol=1e-4, atol=1e-5)
+    difference = (compiled(pixels) - activation(pixels)).abs().max().item()
+
+    times = {}
+    with torch.compiler.set_stance("fail_on_recompile"):  # or a compile might be timed as a call
+        for size in (64, 1024, 16_384, 262_144, len(pixels)):
+            x = pixels[:size].clone()
+            times[size] = figures.typical_seconds(activation, x), figures.typical_seconds(compiled, x)
+    return {"first_call": first_call, "difference": difference, "times": times}
+
+
+inductor = figures.real_compile(measure)
+inductor
+
+# %% [markdown]
+# If the compile ran, read the left panel at both ends. A small input leaves fusion little memory traffic to
+# save, and a compiled call has to check its guards, so it can even be the slower one. The right panel adds
+# the compile itself: compiling pays only if your run goes on past the point where the lines cross.
+#
+# The cell also compared the outputs, with a tolerance. Fused code may round in other places, so equal bits
+# are not promised. Make that comparison whenever you start to compile a model, on the gradients too, and
+# with dropout off, because compiled code may draw other random numbers.
+
+# %% tags=["claims"]
+if inductor.measured:
+    assert inductor.measured["difference"] < 1e-4
+else:
+    assert "Inductor needs" in inductor.problem, inductor.problem
+assert len(graphs_of(lambda x: x.sin()[x > 0].cos(), train.x)) == 2
+assert len(graphs_of(lambda x: (x.sin(), print(end=""), x.cos()), train.x)) == 2
+
+# %% [markdown]
+# ## Exercises
+#
+# The checks use a counting backend, so they need no compiler and time nothing. They do the compiling: you
+# need not call `torch.compile` yourself.
+#
+# ### Exercise 1: check the numbers
+#
+# Easy, 5 minutes. The check passes you pairs of functions, some of which differ.
+
+
+# %% exercise="matches_eager"
+def matches_eager(eager, compiled, x):
+    """Return True if the two functions agree at `x`, and False otherwise.
+
+    Each takes one tensor and returns one. Compare their outputs, and the gradients of each output's sum
+    with respect to `x`. Tensors agree if they have the same shape, and all their elements are close with
+    `rtol=1e-4` and `atol=1e-5`. NaN agrees with nothing.
+    `x` does not require grad. Leave it as it is.
+    """
+    ### BEGIN SOLUTION
+    results = []
+    for function in (compiled, eager):
+        leaf = x.clone().requires_grad_()
+        output = function(leaf)
+        output.sum().backward()
+        results.append((output, leaf.grad))
+    return all(
+        got.shape == expected.shape and torch.allclose(got, expected, rtol=1e-4, atol=1e-5)
+        for got, expected in zip(*results, strict=True)
+    )
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="matches_eager"
+# For each function, make `leaf = x.clone().requires_grad_()`, call it, back-propagate the output's sum, and
+# keep the output and `leaf.grad`. Compare each pair's `.shape`, and then call `torch.allclose`.
+
+# %% [markdown] explanation="matches_eager"
+# Each function gets its own leaf. With a shared one, the second `backward()` would add to the first one's
+# `.grad`, and you would compare a tensor with itself. `rtol` allows for the rounding of large values, and
+# `atol` for values near zero. In a test, `torch.testing.assert_close` also checks the shapes, and reports
+# the worst element.
+
+# %% [markdown]
+# ### Exercise 2: repair the graph breaks
+#
+# Medium, 6 minutes. This loss limits the influence of mislabelled samples. Its values are right.
+
+
+# %% exercise="capped_loss"
+def capped_loss(logits, targets, cap):
+    """Return the mean over the labelled rows of each row's cross-entropy, limited to at most `cap`.
+
+    `logits` has shape (rows, classes), and `cap` is a positive float. A target of -100 means "no label".
+    If no row has a label, the loss is 0. Return a tensor that can be back-propagated.
+    The function must compile to one graph, which serves all batches of one shape.
+    """
+    ### BEGIN SOLUTION
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    count = (targets != -100).sum()
+    return losses.clamp(max=cap).sum() / count.clamp(min=1)
+    ### END SOLUTION
+    # To repair: delete the two lines above and this one, then correct the code below.
+    labelled = targets != -100
+    count = labelled.sum().item()
+    if count == 0:
+        return logits.sum() * 0
+    losses = F.cross_entropy(logits[labelled], targets[labelled], reduction="none")
+    if losses.max() > cap:
+        losses = losses.clamp(max=cap)
+    return losses.sum() / count
+
+
+# %% [markdown] final_hint="capped_loss"
+# Compute the loss of every row, clamp it with `max=cap`, and add it up. Divide by the number of labelled
+# rows, kept as a tensor and clamped with `min=1`.
+
+# %% [markdown] explanation="capped_loss"
+# Each test in the old code saved a little work and cost a graph break. Clamping changes nothing when no loss
+# is above the cap, and unlabelled rows already have a loss of 0. Clamping the count turns 0/0 into 0/1, so
+# the empty batch needs no branch either.
+
+# %% [markdown]
+# ### Exercise 3: repair the recompiles
+#
+# Medium, 5 minutes. This layer fades in a new branch of a model over the first steps of training. It has
+# no graph break, and its input never changes shape. It is still compiled anew for each call.
+
+
+# %% exercise="fade_in"
+class FadeIn(nn.Module):
+    """Call number n, counted from 1, returns `x` times min(1, n / steps).
+
+    The module must compile once, to one graph, however often it is called.
+    """
+
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+        ### BEGIN SOLUTION
+        self.register_buffer("calls", torch.tensor(0))
+        ### END SOLUTION
+        # To repair: delete the two lines above and this one, then correct the code below.
+        self.calls = 0
+
+    def forward(self, x):
+        ### BEGIN SOLUTION
+        self.calls += 1
+        return x * (self.calls / self.steps).clamp(max=1)
+        ### END SOLUTION
+        # To repair: delete the two lines above and this one, then correct the code below.
+        self.calls += 1
+        return x * min(1.0, self.calls / self.steps)
+
+
+# %% [markdown] final_hint="fade_in"
+# In `__init__`, use `self.register_buffer("calls", torch.tensor(0))`. In `forward`, add 1 to it, and limit
+# `self.calls / self.steps` with `clamp(max=1)`.
+
+# %% [markdown] explanation="fade_in"
+# Dynamo took the int as a constant and guarded `self.calls == 0`, which the call itself made false. A tensor
+# is guarded by its shape, dtype and device, so its value is free to change. As a buffer, the counter also
+# moves with the module and is saved in its `state_dict`. `self.steps` can stay an int, since it never changes.
+
+# %% [markdown]
+# ### Exercise 4: a few shapes for all sizes
+#
+# Harder, 6 minutes. A server gets requests of any size, and its model is compiled with `dynamic=False`.
+# Padding everything to the largest size would waste most of the work.
+
+
+# %% exercise="run_in_buckets"
+def run_in_buckets(model, x):
+    """Return what `model(x)` would, by calling the compiled `model` once, on a padded `x`.
+
+    `x` has shape (rows, features), with 5 to 64 rows. The model treats each row on its own.
+    All sizes together must make at most 4 graphs. Give the model at most twice as many rows as `x` has.
+    """
+    ### BEGIN SOLUTION
+    size = next(size for size in (8, 16, 32, 64) if size >= len(x))
+    padding = x.new_zeros(size - len(x), x.shape[1])
+    return model(torch.cat([x, padding]))[: len(x)]
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="run_in_buckets"
+# Take the smallest of 8, 16, 32 and 64 that is at least `len(x)`. Join `x.new_zeros(size - len(x), x.shape[1])`
+# to `x`, call the model, and keep the first `len(x)` rows.
+
+# %% [markdown] explanation="run_in_buckets"
+# Sizes that double cover a wide range with few graphs, and never more than double the work. Evenly spaced
+# sizes need more graphs, or waste more on small inputs. Padding is harmless here because rows do not affect
+# one another. With BatchNorm in training mode, or a mean over the batch, the zeros would change the result.
+
+# %% [markdown]
+# ## Is this a bug?
+#
+# ```python
+# @torch.compile
+# def flatten_images(x):
+#     if x.dim() == 3:
+#         x = x.flatten(1)
+#     return x.tanh()
+# ```
+#
+# - [ ] Yes: the `if` breaks the graph.
+#   Only a condition on a tensor's values does. What does Dynamo know about `x` while it traces?
+# - [x] No.
+#   The number of dimensions is known while tracing. Dynamo follows one branch and guards that choice.
+
+# %% [markdown]
+# ```python
+# compiled = torch.compile(model)
+# torch.save(compiled.state_dict(), "weights.pt")
+# ...
+# model.load_state_dict(torch.load("weights.pt"), strict=False)
+# ```
+#
+# - [x] Yes: nothing is loaded.
+#   The wrapper puts `_orig_mod.` before each key, and `strict=False` ignores keys that do not match. Save
+#   `model.state_dict()`, which has the same weights, or compile in place with `model.compile()`.
+# - [ ] No: the two share their parameters.
+#   They do, but a `state_dict` also has names. Print its keys for both.
+
+
+# %% tags=["claims"]
+def flatten_images(x):
+    if x.dim() == 3:
+        x = x.flatten(1)
+    return x.tanh()
+
+
+assert len(graphs_of(flatten_images, train.x.view(-1, 8, 8))) == 1
+layer = nn.Linear(2, 2)
+saved = torch.compile(layer, backend="eager").state_dict()
+assert list(saved) == ["_orig_mod.weight", "_orig_mod.bias"]
+assert layer.load_state_dict(saved, strict=False).missing_keys == ["weight", "bias"]
+
+# %% [markdown]
+# ## Keep this
+#
+# - Get the eager code right first. Then compile it, and compare outputs and gradients with a tolerance.
+# - Count graphs before you time anything. Keep tensor values out of Python, and print outside the model.
+# - Keep numbers that change in tensors. Let sizes be dynamic, or pad them to a few shapes.
+# - Time the first call apart from the rest, and work out whether your run is long enough to repay it.
+#
+# In PyTorch's documentation:
+# [torch.compile](https://docs.pytorch.org/docs/stable/generated/torch.compile.html) and the
+# [introduction to torch.compile](https://docs.pytorch.org/tutorials/intermediate/torch_compile_tutorial.html).
