@@ -17,4 +17,77 @@ MISTAKES = (
         lesson=LESSON,
         symptom="Some of my layers never change",
     ),
+    Mistake(
+        "freeze-ineffective",
+        "A part that should be frozen still gets gradients",
+        explanation="Autograd reads `requires_grad` of each tensor. It does not look at a module's "
+        "attributes or mode, or at what the optimizer holds.",
+        look="Print `requires_grad` of each of the part's parameters.",
+        remedy="Call `part.requires_grad_(False)`.",
+        lesson=LESSON,
+        symptom="My frozen layers keep changing",
+    ),
+    Mistake(
+        "frozen-still-updated",
+        "The optimizer goes on updating a frozen parameter",
+        explanation="`step()` does not read `requires_grad`. It updates whatever has a `.grad`, and "
+        "momentum and weight decay move a parameter even when that is zero.",
+        look="What is in `.grad` of the frozen parameters when the optimizer steps?",
+        remedy="Set `.grad` to `None` when you freeze a parameter.",
+        lesson=LESSON,
+        symptom="My frozen layers keep changing",
+    ),
+    Mistake(
+        "left-frozen",
+        "A parameter that should learn does not require grad",
+        explanation="It gets no gradient, so the optimizer skips it even if it holds it.",
+        look="Which parameters does each line that sets `requires_grad` reach, at the moment when it runs?",
+        remedy="Freeze only the part that should stay, and call `requires_grad_(True)` to release one.",
+        lesson=LESSON,
+        symptom="Some of my layers never change",
+    ),
+    Mistake(
+        "parameter-held-twice",
+        "The optimizer is given a parameter that it already holds",
+        explanation="A parameter that is listed twice would be updated twice in each step.",
+        look="Which of these parameters are in `optimizer.param_groups` already?",
+        remedy="Add only the parameters that no group holds.",
+        lesson=LESSON,
+        raises=r"some parameters appear in more than one parameter group",
+    ),
+    Mistake(
+        "other-parameters-disturbed",
+        "The change reaches parameters outside the part",
+        explanation="The other parameters are in the middle of training, and rely on their settings and "
+        "on the state that the optimizer has built up for them.",
+        look="Look for code that rebuilds the optimizer, replaces a group or clears `optimizer.state`.",
+        remedy="Change only the part's own parameters, and extend the optimizer with `add_param_group`.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "head-not-replaced",
+        "The head is not a fresh layer of the right size",
+        explanation="A layer's weights are made when it is built. Setting `out_features` changes none.",
+        look="Print the shape of the head's weight before and after your code.",
+        remedy="Assign a new `nn.Linear` to the attribute that held the old head.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "parameters-compared-by-value",
+        "Parameters are matched by value or shape",
+        explanation="An optimizer updates the very tensors that it holds, and an equal copy is another "
+        "tensor. `in` on a list compares tensors element by element.",
+        look="How does your code decide that two tensors are the same one?",
+        remedy="Compare parameters with `is`, or keep their `id` in a set.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "coverage-misjudged",
+        "The wrong parameters are reported as left out",
+        explanation="A parameter is left out if it requires grad and none of the optimizer's groups holds "
+        "it. Its `.grad` and the optimizer's state do not tell.",
+        look="Which groups do you read, and which parameters do you pass over?",
+        remedy="Collect the parameters of all `param_groups`, and skip those that do not require grad.",
+        lesson=LESSON,
+    ),
 )
