@@ -11,11 +11,13 @@ dependencies:
   - matplotlib-base>=3.8
   - scikit-learn>=1.4
   - ipywidgets>=7.7
+  - ipython>=7.34
   - cloudpickle>=3
   - filelock>=3.12
   - psutil>=5.9
   - jupyterlab>=4.2
   - jupytext>=1.16
+  - nbformat>=5.9
   - nbgrader>=0.9.5
   - tqdm>=4.60
   - papermill

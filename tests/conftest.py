@@ -1,6 +1,8 @@
 """`--full` runs every route on every lesson, and more seeds. `--lessons 05,06` keeps to those lessons."""
 
 import os
+import shutil
+import subprocess
 import sysconfig
 
 import pytest
@@ -73,3 +75,19 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("cuda"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """A git repository of the files that an install needs, as they are now, with the tag "pinned"."""
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("autograder", "notebooks", "solutions"):
+        shutil.copytree(course.ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(course.ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"], ["tag", "pinned"]):
+        subprocess.run([*git, *step], check=True)
+    return folder

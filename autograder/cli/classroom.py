@@ -131,7 +131,8 @@ def grade(arguments: argparse.Namespace) -> int:
     if taught.grader_version != __version__ and not arguments.accept_version:
         raise ValueError(
             f"The course was made with torch-patterns {taught.grader_version}, and this is {__version__}. "
-            "Its checks may differ from those that students ran. Install that version, or pass --accept-version."
+            "Its checks may differ from those that students ran. Install that version, "
+            "or pass --accept-version."
         )
     try:
         with FileLock(taught.root / ".grading.lock", timeout=0):

@@ -110,6 +110,18 @@ def _restore_default_device(device: torch.device) -> None:
 
 
 @contextmanager
+def _native_warnings_dropped() -> Iterator[None]:
+    """torch's C++ side writes to descriptor 2 itself, and any stderr costs an nbgrader cell its points."""
+    with ExitStack() as undo:
+        with suppress(OSError):  # a program without a console has no such descriptor
+            undo.callback(os.close, saved := os.dup(2))
+            undo.callback(os.dup2, saved, 2)
+            undo.callback(os.close, nowhere := os.open(os.devnull, os.O_WRONLY))
+            os.dup2(nowhere, 2)
+        yield
+
+
+@contextmanager
 def isolated(device: torch.device) -> Iterator[Printed]:
     """Run a block silently, under standard conditions, and undo its changes to global state."""
     printed = Printed()
@@ -137,6 +149,7 @@ def isolated(device: torch.device) -> Iterator[Printed]:
         undo.callback(standardise)
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
+        undo.enter_context(_native_warnings_dropped())
         undo.enter_context(redirect_stdout(printed))  # type: ignore[type-var]
         undo.enter_context(redirect_stderr(printed))  # type: ignore[type-var]
         yield printed

@@ -1,0 +1,50 @@
+"""Imports run one way, and what a notebook imports needs nothing that Colab lacks."""
+
+import ast
+import subprocess
+import sys
+
+from autograder import course
+
+PACKAGE = course.ROOT / "autograder"
+# A part may import from the layers below its own. The features may also use one another.
+FEATURES = {"classroom", "doctor", "publish", "runner", "study", "visuals"}
+LAYERS = [{"probes"}, {"ranks", "rules"}, {"grading"}, {"exercises"}, FEATURES, {"cli"}]
+PLAIN = {"course", "markup", "mistakes", "notebook_file", "storage", "__version__"}
+NOT_ON_COLAB = {"nbgrader", "jupyterlab", "papermill"}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    upward = []
+    for path in PACKAGE.glob("*/**/*.py"):
+        part = path.relative_to(PACKAGE).parts[0]
+        level = next((n for n, layer in enumerate(LAYERS) if part in layer), 0)
+        allowed = {part}.union(*LAYERS[:level], PLAIN if level else (), FEATURES if part in FEATURES else ())
+        ours = {name.split(".")[1] for name in imports_of(path) if name.startswith("autograder.")}
+        upward += [f"{path.relative_to(PACKAGE)} imports {name}" for name in ours - allowed]
+    assert upward == []
+    assert {path.name for path in PACKAGE.iterdir() if path.is_dir()} <= PLAIN.union(*LAYERS, {"__pycache__"})
+
+
+def test_only_publishing_and_the_classroom_need_nbgrader():
+    for path in PACKAGE.rglob("*.py"):
+        if path.relative_to(PACKAGE).parts[0] not in ("classroom", "publish"):
+            assert not {name.partition(".")[0] for name in imports_of(path)} & NOT_ON_COLAB, path
+
+
+def test_grade_needs_no_jupyter():
+    script = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['IPython', 'ipywidgets', 'nbformat', 'nbgrader', 'jupytext']))\n"
+        "from autograder.exercises import all_exercises, grade\n"
+        "print(len(all_exercises()) > 0, grade('train_step', lambda *_: 0).status)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True failed\n"

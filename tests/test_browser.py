@@ -1,0 +1,170 @@
+"""JupyterLab and the formgrader in a real headless browser.
+
+It needs Chromium or Chrome on PATH, or named by TORCH_PATTERNS_BROWSER. With TORCH_PATTERNS_SCREENSHOTS set
+to a folder, it leaves pictures there.
+"""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from autograder.runner.processes import kill_descendants
+from tests.submissions import FIRST, LESSON, NAME, Work, command, save
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=90_000)
+
+BROWSERS = (os.environ.get("TORCH_PATTERNS_BROWSER", "chromium"), "chromium-browser", "google-chrome")
+BROWSER = next(filter(None, map(shutil.which, BROWSERS)), None)
+pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
+
+UNSCALED = """def accumulate_gradients(model, micro_batches, criterion):
+    for x, y in micro_batches:
+        loss = criterion(model(x), y)
+        loss.backward()"""
+
+
+@pytest.fixture
+def page():
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=BROWSER, args=quiet)
+        page = browser.new_page(viewport={"width": 1280, "height": 1000})
+        page.set_default_timeout(90_000)
+        page.route(re.compile(r"^https://"), lambda route: route.abort())
+        yield page
+        browser.close()
+
+
+def picture(target, name):
+    if folder := os.environ.get("TORCH_PATTERNS_SCREENSHOTS"):
+        target.screenshot(path=Path(folder, f"{name}.png"))
+
+
+@contextmanager
+def jupyter(tmp_path, cwd, *arguments):
+    """Yields the address that the server prints, token included."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    own = {name: str(tmp_path / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")}
+    settings = tmp_path / "JUPYTER_CONFIG_DIR" / "lab" / "user-settings" / "@jupyterlab"
+    save(settings / "apputils-extension" / "notification.jupyterlab-settings", b'{"fetchNews": "false"}')
+    save(settings / "apputils-extension" / "themes.jupyterlab-settings", b'{"adaptive-theme": true}')
+    save(settings / "notebook-extension" / "tracker.jupyterlab-settings", b'{"windowingMode": "none"}')
+    log = tmp_path / "server.log"
+    with log.open("wb") as output:
+        line = [sys.executable, "-m", *arguments, "--no-browser", f"--port={port}"]
+        server = subprocess.Popen(line, cwd=cwd, env=os.environ | own, stdout=output, stderr=output)
+    try:
+        while not (address := re.search(r"http://127\.0\.0\.1:\d+/\S*token=\w+", log.read_text(encoding="utf-8"))):
+            assert server.poll() is None, log.read_text(encoding="utf-8")
+            time.sleep(0.2)
+        yield address[0]
+    finally:
+        kill_descendants(server.pid)
+        server.kill(), server.wait()
+
+
+def cell_with(page, text):
+    return page.locator(".jp-NotebookPanel:visible .jp-CodeCell").filter(has=page.locator(".cm-content", has_text=text))
+
+
+def run(page, cell, source=None):
+    cell.locator(".cm-content").click()
+    if source is not None:
+        page.keyboard.press("ControlOrMeta+A")
+        page.keyboard.insert_text(source)
+    page.keyboard.press("ControlOrMeta+Enter")
+
+
+def test_a_learner_works_through_a_lesson(page, tmp_path):
+    with jupyter(tmp_path, tmp_path, "autograder", "start") as address:
+        page.goto(address)
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address.partition("/lab")[0] + "/api/contents")
+        expect(page.get_by_text("Next: train_step, in lesson 01.")).to_be_visible()
+        picture(page, "contents")
+        page.locator(".jp-OutputArea").get_by_role("link", name="05. Gradient accumulation").click()
+
+        explanation = page.get_by_text("Each loss is a mean with a gradient of")
+        expect(page.get_by_text("because four gradients of")).to_be_visible()
+        expect(explanation).to_be_hidden()
+        page.get_by_text("because four gradients of").click()
+        expect(explanation).to_be_visible()
+        picture(page, "prediction")
+
+        expect(page.locator(".jp-StatusBar-Widget, #jp-main-statusbar")).to_contain_text("Idle")
+        page.get_by_role("menuitem", name="Run", exact=True).click()
+        page.locator("[data-command='runmenu:run-all']").click()
+        expect(page.get_by_text("accumulate_tokens: not attempted")).to_be_attached()
+
+        knob = cell_with(page, "explore(")
+        figure = knob.locator("img.widget-image")
+        before = figure.get_attribute("src")
+        knob.locator(".noUi-handle").last.press("ArrowRight")
+        expect(knob).to_contain_text("Micro-batches of 20, 20, 20, 8 samples")
+        assert figure.get_attribute("src") != before
+        picture(page, "control")
+
+        answer, check = cell_with(page, "def accumulate_gradients("), cell_with(page, 'check("accumulate_gradients"')
+        run(page, answer, UNSCALED), run(page, check)
+        expect(check).to_contain_text("4.00 times too large")
+        hints = cell_with(page, 'hint("accumulate_gradients")')
+        expect(hints.get_by_text("Hint 2 of 3")).to_be_hidden()
+        hints.get_by_text("Hint 1 of 3").click()
+        expect(hints.get_by_text("Write the mean over all the samples")).to_be_visible()
+        expect(hints.get_by_text("Hint 2 of 3")).to_be_visible()
+        picture(page, "verdict")
+
+        colour, verdict = "element => getComputedStyle(element).color", check.locator(".torch-patterns-verdict")
+        in_light = verdict.evaluate(colour)
+        page.emulate_media(color_scheme="dark")
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+        expect(verdict).not_to_have_css("color", in_light)
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        picture(page, "verdict-dark")
+        knob.scroll_into_view_if_needed()
+        picture(page, "control-dark")
+
+        run(page, answer, Work.solved().source(FIRST)), run(page, check)
+        expect(check).to_contain_text("passed, 4 of 4 criteria met")
+        page.get_by_role("tab", name="contents.ipynb").click()
+        run(page, cell_with(page, "status()"))
+        expect(cell_with(page, "status()")).to_contain_text(re.compile(r"1\sof\s3\spassed"))
+        picture(page, "progress-dark")
+    assert "1 of 3 passed" in command("status", cwd=tmp_path).stdout
+
+
+def test_the_formgrader_autogrades_and_shows_our_results(page, tmp_path):
+    taught = tmp_path / "course"
+    assert command("class", "init", taught, "--lessons=05").returncode == 0
+    released = taught / "release" / LESSON.name / NAME
+    save(taught / "submitted" / "ours" / LESSON.name / NAME, Work.solved(path=released).write(FIRST, UNSCALED))
+    assert command("class", "grade", taught).returncode == 0
+    save(taught / "submitted" / "button" / LESSON.name / NAME, Work.solved(path=released))
+    with jupyter(tmp_path, taught, "jupyterlab", "--allow-root") as address:
+        base, token = address.partition("/lab")[0], address.partition("?")[2]
+        page.goto(f"{base}/formgrader/manage_submissions/{LESSON.name}?{token}")
+        row = page.get_by_role("row").filter(has_text="button")
+        row.locator("td.autograde a").click()
+        expect(page.locator("#success-modal")).to_contain_text("Successfully autograded")
+        page.reload()
+        expect(row).to_contain_text("12 / 12")
+        expect(page.get_by_role("row").filter(has_text="ours")).to_contain_text("10 / 12")
+
+        listed = page.request.get(f"{base}/formgrader/api/submitted_notebooks/{LESSON.name}/{LESSON.name}").json()
+        page.goto(f"{base}/formgrader/submissions/{next(row['id'] for row in listed if row['student'] == 'ours')}/")
+        expect(page.get_by_text("4.00 times too large")).to_be_visible()
+        page.get_by_text("4.00 times too large").scroll_into_view_if_needed()
+        picture(page, "formgrader")

@@ -1,0 +1,116 @@
+"""Both Colab routes, in a stand-in: a clean environment with Colab's library versions and no nbgrader.
+
+The environment is made once, in .venv-colab, with this Python and this torch. To use Colab's own Python and
+torch too, make one from .ci/colab-requirements.txt and name its interpreter in TORCH_PATTERNS_COLAB_PYTHON.
+"""
+
+import base64
+import json
+import lzma
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+
+import nbformat
+import pytest
+from filelock import FileLock
+from nbclient import NotebookClient
+
+from autograder import course
+from autograder.cli import main
+from autograder.publish import colab
+from tests.executing import MOVE_CONTROLS, outputs
+from tests.submissions import LESSON, NAME, Work, save
+
+REQUIREMENTS = course.ROOT / ".ci" / "colab-requirements.txt"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Colab runs Linux")
+
+LIKE_COLAB = """
+import importlib.util, sys, types
+assert not any(map(importlib.util.find_spec, ["autograder", "nbgrader", "jupyterlab"]))
+sys.modules["google.colab"] = types.ModuleType("google.colab")
+"""
+
+
+@pytest.fixture(scope="session")
+def colab_python():
+    if chosen := os.environ.get("TORCH_PATTERNS_COLAB_PYTHON"):
+        return chosen
+    folder = course.ROOT / ".venv-colab"
+    python, stamp = folder / "bin" / "python", folder / "requirements.txt"
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not stamp.is_file() or stamp.read_bytes() != REQUIREMENTS.read_bytes():
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            torch, _, build = version("torch").partition("+")
+            settings = subprocess.run([python, "-m", "pip", "config", "list"], capture_output=True).stdout
+            pip = [python, "-m", "pip", "install", "--quiet", f"torch=={torch}"]
+            if build == "cpu" and not re.search(rb"index-url|find-links", settings):
+                subprocess.run([*pip, "--no-deps", "--index-url", "https://download.pytorch.org/whl/cpu"], check=True)
+            subprocess.run([*pip, "-r", REQUIREMENTS], check=True)
+            stamp.write_bytes(REQUIREMENTS.read_bytes())
+    return str(python)
+
+
+def run_like_colab(python, work, tmp_path, monkeypatch, **environment):
+    kernel = {"argv": [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"], "display_name": "Colab", "language": "python"}
+    save(tmp_path / "kernels" / "colab" / "kernel.json", json.dumps(kernel).encode())
+    for name, value in {"JUPYTER_PATH": str(tmp_path), "PYTHONPATH": "", **environment}.items():
+        monkeypatch.setenv(name, value)
+    notebook = nbformat.reads(bytes(work).decode(), 4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(LIKE_COLAB))
+    notebook.cells.append(nbformat.v4.new_code_cell(MOVE_CONTROLS.format(every_option=False)))
+    (folder := tmp_path / "content").mkdir()
+    return NotebookClient(notebook, kernel_name="colab", timeout=900, resources={"metadata": {"path": folder}}).execute()
+
+
+def expect_all_passed(executed, lesson):
+    verdicts = [output.data["text/plain"] for cell, output in outputs(executed) if cell.id.endswith("-test")]
+    assert [text.partition(",")[0] for text in verdicts] == [f"{name}: passed" for name in lesson.exercises], verdicts
+    assert [output.text for _, output in outputs(executed) if output.get("name") == "stderr"] == []
+
+
+def test_exported_notebook_runs_on_upload(sample_lesson, colab_python, tmp_path, monkeypatch):
+    assert main(["export", "--colab", str(tmp_path), "--lessons", sample_lesson.number]) == 0
+    work = Work.solved(sample_lesson, tmp_path / sample_lesson.notebook.name)
+    expect_all_passed(run_like_colab(colab_python, work, tmp_path, monkeypatch), sample_lesson)
+
+
+def test_linked_notebook_installs_from_its_repository(colab_python, repository, tmp_path, monkeypatch):
+    """git is told to fetch the public address from a local repository, and pip to install out of the way."""
+    work = Work.solved().write(colab.CELL_ID, colab.install_cell(colab.Repository("OWNER/NAME", "pinned")))
+    (target := tmp_path / "installed").mkdir()
+    environment = {
+        "GIT_CONFIG_COUNT": "1",
+        "GIT_CONFIG_KEY_0": f"url.{repository.as_uri()}.insteadOf",
+        "GIT_CONFIG_VALUE_0": "https://github.com/OWNER/NAME",
+        "PIP_TARGET": str(target),
+        "PYTHONPATH": str(target),
+    }
+    expect_all_passed(run_like_colab(colab_python, work, tmp_path, monkeypatch, **environment), LESSON)
+    assert {path.name.partition("-")[0] for path in target.iterdir()} == {"autograder", "torch_patterns", "bin"}
+
+
+def test_setup_cell_does_nothing_locally_and_explains_itself_on_colab(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("it ran a program"))
+    exec(colab.install_cell(colab.Repository("OWNER/NAME")), {})
+    monkeypatch.setitem(sys.modules, "google.colab", sys)
+    with pytest.raises(RuntimeError, match="export --colab"):
+        exec(colab.install_cell(None), {})
+
+
+def test_export_can_leave_out_the_solutions_and_never_overwrites_work(tmp_path):
+    def embedded(*options):
+        assert main(["export", "--colab", str(tmp_path), "--lessons", "05", *options]) == 0
+        packed = re.search(r'unpack_grader\("(.*)"\)', Work(tmp_path / NAME).source(colab.CELL_ID))[1]
+        return lzma.decompress(base64.b64decode(packed)).decode()
+
+    assert "Multiplying a mean by" in embedded()
+    assert not re.search("Multiplying a mean by|Add up `len|BEGIN SOLUTION", embedded("--no-solutions"))
+    mine = bytes(Work.solved(path=tmp_path / NAME))
+    save(tmp_path / NAME, mine)
+    assert main(["export", "--colab", str(tmp_path)]) == 2
+    assert (tmp_path / NAME).read_bytes() == mine

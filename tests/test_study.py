@@ -1,0 +1,149 @@
+"""The learner's folder and progress."""
+
+import json
+import subprocess
+import sys
+import types
+
+import nbformat
+import pytest
+
+from autograder import check, course, status
+from autograder.cli import main
+from autograder.study import progress
+from tests.answers.training_step import clears_after_the_step, never_clears
+from tests.submissions import FIRST, LESSON, NAME, SECOND, Work, save
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["start", "--no-launch"]) == 0
+    monkeypatch.chdir(tmp_path / "my-lessons")
+    return tmp_path / "my-lessons"
+
+
+def pretend_an_older_delivery(folder, monkeypatch):
+    """The folder as a version with another text of lesson 05 would have left it."""
+    old = save(folder.parent / "old" / NAME, Work().write("predict-1", "An older question."))
+    (folder / NAME).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(course, "lessons", lambda: (LESSON,))
+        patch.setattr(course, "NOTEBOOKS", old.parent)
+        main(["start", "--no-launch"])
+    return old
+
+
+def test_start_copies_the_lessons_and_never_overwrites(folder):
+    assert all(
+        (folder / each.notebook.name).read_bytes() == each.notebook.read_bytes() for each in course.lessons()
+    )
+    nbformat.validate(nbformat.read(folder / "contents.ipynb", 4))
+    assert "My validation loss is noisy" in (folder / "contents.ipynb").read_text(encoding="utf-8")
+    mine, before = bytes(Work.solved()), set(folder.iterdir())
+    save(folder / NAME, mine)
+    assert main(["start", "--no-launch"]) == 0
+    assert (folder / NAME).read_bytes() == mine and set(folder.iterdir()) == before
+
+
+def test_upgrade_refreshes_an_untouched_lesson_and_brings_new_ones(folder, monkeypatch):
+    was_run = Work(pretend_an_older_delivery(folder, monkeypatch))
+    was_run.cells[was_run.index("setup")]["execution_count"] = 1
+    save(folder / NAME, was_run)
+    (folder / "01_training_step.ipynb").unlink()
+    main(["start", "--no-launch"])
+    assert (folder / NAME).read_bytes() == LESSON.notebook.read_bytes()
+    assert [path.read_bytes() for path in (folder / "backups").iterdir()] == [bytes(was_run)]
+    assert (folder / "01_training_step.ipynb").exists()
+
+
+@pytest.mark.parametrize("accident", ["edited", "damaged", "manifest lost"])
+def test_upgrade_writes_beside_what_may_be_work(folder, monkeypatch, accident):
+    old = pretend_an_older_delivery(folder, monkeypatch)
+    mine = bytes(Work(old).write(FIRST, "mine"))[: 900 if accident == "damaged" else None]
+    save(folder / NAME, mine)
+    if accident == "manifest lost":
+        (folder / ".torch-patterns" / "folder.json").write_text("{")
+    for _ in range(2):
+        main(["start", "--no-launch"])
+    assert (folder / NAME).read_bytes() == mine
+    assert [path.read_bytes() for path in folder.glob("05*-new*")] == [LESSON.notebook.read_bytes()]
+
+
+def test_start_refuses_the_courses_own_folder_and_a_file(tmp_path):
+    assert main(["start", str(course.NOTEBOOKS), "--no-launch"]) == 2
+    assert main(["start", str(save(tmp_path / "file", b"x")), "--no-launch"]) == 2
+
+
+@pytest.mark.parametrize("work", [Work.solved(), Work.solved().stripped(), Work.solved().delete(FIRST)])
+def test_reset_of_an_exercise_keeps_the_others_and_a_backup(folder, work):
+    save(folder / NAME, work)
+    assert main(["reset", "accumulate_gradients"]) == 0
+    after = Work(folder / NAME)
+    assert after.source(FIRST) == Work().source(FIRST)
+    assert Work.solved().source(SECOND) in ["".join(cell["source"]) for cell in after.cells]
+    assert len(after.cells) == len(Work().cells)
+    assert main(["reset", "5"]) == 0
+    assert (folder / NAME).read_bytes() == LESSON.notebook.read_bytes()
+    backups = [path.read_bytes() for path in (folder / "backups").iterdir()]
+    assert len(backups) == 2 and bytes(work) in backups
+    assert main(["reset", "nothing"]) == 2
+
+
+def test_progress_follows_the_checks(folder, capsys, monkeypatch):
+    check("train_step", never_clears)
+    capsys.readouterr(), main(["status"])
+    assert "Next: train_step, in lesson 01." in capsys.readouterr().out
+    check("train_step", clears_after_the_step)
+    check("train_step", never_clears)
+    assert progress.read(folder) == {"train_step": progress.Attempts(best=1.0, checks=3)}
+    capsys.readouterr(), status()
+    said = capsys.readouterr().out
+    assert "1 of 4 passed" in said and "Next: fit, in lesson 01." in said
+    monkeypatch.chdir(folder.parent)
+    main(["status"])
+    assert capsys.readouterr().out == said
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b"{", b"[]", b"\xff\x00\x01", b'{"format": 1, "exercises": {"fit": {"best": "x"}}}']
+)
+def test_damaged_progress_is_set_aside(tmp_path, damage):
+    save(tmp_path / ".torch-patterns" / "progress.json", damage)
+    [message] = progress.record(tmp_path, "fit", 1.0)
+    assert "damaged" in message and progress.read(tmp_path)["fit"].best == 1
+    assert (tmp_path / ".torch-patterns" / "progress-damaged.json").read_bytes() == damage
+
+
+def test_progress_of_a_newer_version_is_left_alone(tmp_path):
+    path = save(tmp_path / ".torch-patterns" / "progress.json", json.dumps({"format": 99}).encode())
+    assert "newer" in progress.record(tmp_path, "fit", 1.0)[0]
+    assert json.loads(path.read_bytes()) == {"format": 99}
+
+
+def test_folder_that_cannot_be_written_does_not_stop_a_check(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TORCH_PATTERNS_PROGRESS", str(save(tmp_path / "a file", b"") / "below"))
+    for _ in range(2):
+        check("train_step", clears_after_the_step)
+    said = capsys.readouterr().out
+    assert said.count("train_step: passed") == 2 and said.count("not being saved") == 1
+
+
+def test_two_kernels_lose_nothing(tmp_path):
+    script = (
+        "import sys, pathlib\nfrom autograder.study.progress import record\n"
+        "for _ in range(30): assert not record(pathlib.Path(sys.argv[1]), 'fit', 0.5)"
+    )
+    kernels = [subprocess.Popen([sys.executable, "-c", script, tmp_path]) for _ in range(2)]
+    assert [kernel.wait() for kernel in kernels] == [0, 0]
+    assert progress.read(tmp_path)["fit"].checks == 60
+
+
+def test_on_colab_progress_goes_to_a_mounted_drive(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.colab", types.ModuleType("google.colab"))
+    monkeypatch.setattr(progress, "DRIVE", tmp_path / "MyDrive")
+    monkeypatch.chdir(tmp_path)
+    assert progress.progress_folder() == tmp_path
+    (tmp_path / "MyDrive").mkdir()
+    check("train_step", clears_after_the_step)
+    assert progress.read(tmp_path / "MyDrive" / "torch-patterns")["train_step"].best == 1
