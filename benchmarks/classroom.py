@@ -37,7 +37,9 @@ def new_course(folder: Path, submissions: int) -> None:
 def timed(folder: Path, *command: str) -> tuple[float, float]:
     """Seconds, and the peak megabytes of the command and its children, shared pages counted once."""
     start, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-m", *command], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = psutil.Popen(
+        [sys.executable, "-m", *command], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     while True:
         with contextlib.suppress(psutil.TimeoutExpired):
             if process.wait(2):
@@ -79,7 +81,10 @@ def main() -> None:
         for count in map(int, arguments.scale.split(",")):
             new_course(folder := Path(root, str(count)), count)
             seconds, megabytes = timed(folder, "autograder", "class", "grade", ".")
-            print(f"{count:5} submissions: {seconds:6.1f} s, {seconds / count:.3f} s each, {megabytes:.0f} MB", flush=True)
+            print(
+                f"{count:5} submissions: {seconds:6.1f} s, {seconds / count:.3f} s each, {megabytes:.0f} MB",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -208,6 +208,7 @@ def train_step(model, x, y, criterion, optimizer):
     """Make one update from this batch alone.
 
     Run the model once, in training mode, whatever its mode was.
+    It is called for batch after batch. Before the first call, every `.grad` is None.
     Return the loss from before the update, as a detached tensor.
     """
     ### BEGIN SOLUTION

@@ -267,7 +267,7 @@ assert with_teacher.saved_bytes > without.saved_bytes and unrecorded.grad_fn is 
 # %% [markdown]
 # ## Exercises
 #
-# Tensors are on the model's device, and `criterion` returns a batch's mean. Leave the models' modes as they are.
+# Tensors are on the model's device, and `criterion` returns a batch's mean. Do not call `train()` or `eval()`.
 #
 # ### Exercise 1: find the cut
 #

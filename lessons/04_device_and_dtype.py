@@ -216,7 +216,8 @@ for expression, result in results.items():
 # - **Equal dtypes stay as they are**, whether or not the result fits. Cast before the operation. A cast
 #   afterwards keeps the damage.
 # - **Of two floats the wider wins**, and any float wins over any integer.
-# - **A Python number widens nothing**, except that a float turns integers into `float32`, as `/` does.
+# - **A Python number widens nothing of its own kind.** A float turns integers into `float32`, as `/` does, and an
+#   integer turns booleans into `int64`.
 # - **`sum()` rounds its result to the input's dtype**, if that is a float. It adds more precisely inside, so
 #   one call does not stall as the loop did. `sum(dtype=torch.float32)` keeps the precise result.
 #

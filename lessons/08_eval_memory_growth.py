@@ -239,7 +239,7 @@ def confusion_matrix(model, loader, classes):
     """Return a (classes, classes) tensor that counts samples by true class (row) and prediction (column).
 
     Run the model in evaluation behaviour, and build no graph.
-    Memory must not grow with the number of batches: keep nothing for each sample or batch.
+    Keep no tensor for each sample or batch: their memory must not grow with the number of batches.
     """
     ### BEGIN SOLUTION
     model.eval()

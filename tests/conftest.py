@@ -87,7 +87,17 @@ def repository(tmp_path_factory):
         shutil.copytree(course.ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(course.ROOT / name, folder)
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    git = [
+        "git",
+        "-C",
+        folder,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.com",
+        "-c",
+        "commit.gpgsign=false",
+    ]
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"], ["tag", "pinned"]):
         subprocess.run([*git, *step], check=True)
     return folder

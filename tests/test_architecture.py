@@ -47,4 +47,7 @@ def test_grade_needs_no_jupyter():
         "from autograder.exercises import all_exercises, grade\n"
         "print(len(all_exercises()) > 0, grade('train_step', lambda *_: 0).status)"
     )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True failed\n"
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+        == "True failed\n"
+    )

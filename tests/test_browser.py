@@ -57,7 +57,10 @@ def jupyter(tmp_path, cwd, *arguments):
     """Yields the address that the server prints, token included."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    own = {name: str(tmp_path / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")}
+    own = {
+        name: str(tmp_path / name)
+        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
+    }
     settings = tmp_path / "JUPYTER_CONFIG_DIR" / "lab" / "user-settings" / "@jupyterlab"
     save(settings / "apputils-extension" / "notification.jupyterlab-settings", b'{"fetchNews": "false"}')
     save(settings / "apputils-extension" / "themes.jupyterlab-settings", b'{"adaptive-theme": true}')
@@ -67,7 +70,9 @@ def jupyter(tmp_path, cwd, *arguments):
         line = [sys.executable, "-m", *arguments, "--no-browser", f"--port={port}"]
         server = subprocess.Popen(line, cwd=cwd, env=os.environ | own, stdout=output, stderr=output)
     try:
-        while not (address := re.search(r"http://127\.0\.0\.1:\d+/\S*token=\w+", log.read_text(encoding="utf-8"))):
+        while not (
+            address := re.search(r"http://127\.0\.0\.1:\d+/\S*token=\w+", log.read_text(encoding="utf-8"))
+        ):
             assert server.poll() is None, log.read_text(encoding="utf-8")
             time.sleep(0.2)
         yield address[0]
@@ -77,7 +82,9 @@ def jupyter(tmp_path, cwd, *arguments):
 
 
 def cell_with(page, text):
-    return page.locator(".jp-NotebookPanel:visible .jp-CodeCell").filter(has=page.locator(".cm-content", has_text=text))
+    return page.locator(".jp-NotebookPanel:visible .jp-CodeCell").filter(
+        has=page.locator(".cm-content", has_text=text)
+    )
 
 
 def run(page, cell, source=None):
@@ -92,7 +99,9 @@ def test_a_learner_works_through_a_lesson(page, tmp_path):
     with jupyter(tmp_path, tmp_path, "autograder", "start") as address:
         page.goto(address)
         with pytest.raises(urllib.error.HTTPError, match="403"):
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address.partition("/lab")[0] + "/api/contents")
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                address.partition("/lab")[0] + "/api/contents"
+            )
         expect(page.get_by_text("Next: train_step, in lesson 01.")).to_be_visible()
         picture(page, "contents")
         page.locator(".jp-OutputArea").get_by_role("link", name="05. Gradient accumulation").click()
@@ -117,7 +126,10 @@ def test_a_learner_works_through_a_lesson(page, tmp_path):
         assert figure.get_attribute("src") != before
         picture(page, "control")
 
-        answer, check = cell_with(page, "def accumulate_gradients("), cell_with(page, 'check("accumulate_gradients"')
+        answer, check = (
+            cell_with(page, "def accumulate_gradients("),
+            cell_with(page, 'check("accumulate_gradients"'),
+        )
         run(page, answer, UNSCALED), run(page, check)
         expect(check).to_contain_text("4.00 times too large")
         hints = cell_with(page, 'hint("accumulate_gradients")')
@@ -127,7 +139,10 @@ def test_a_learner_works_through_a_lesson(page, tmp_path):
         expect(hints.get_by_text("Hint 2 of 3")).to_be_visible()
         picture(page, "verdict")
 
-        colour, verdict = "element => getComputedStyle(element).color", check.locator(".torch-patterns-verdict")
+        colour, verdict = (
+            "element => getComputedStyle(element).color",
+            check.locator(".torch-patterns-verdict"),
+        )
         in_light = verdict.evaluate(colour)
         page.emulate_media(color_scheme="dark")
         expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
@@ -150,7 +165,9 @@ def test_the_formgrader_autogrades_and_shows_our_results(page, tmp_path):
     taught = tmp_path / "course"
     assert command("class", "init", taught, "--lessons=05").returncode == 0
     released = taught / "release" / LESSON.name / NAME
-    save(taught / "submitted" / "ours" / LESSON.name / NAME, Work.solved(path=released).write(FIRST, UNSCALED))
+    save(
+        taught / "submitted" / "ours" / LESSON.name / NAME, Work.solved(path=released).write(FIRST, UNSCALED)
+    )
     assert command("class", "grade", taught).returncode == 0
     save(taught / "submitted" / "button" / LESSON.name / NAME, Work.solved(path=released))
     with jupyter(tmp_path, taught, "jupyterlab", "--allow-root") as address:
@@ -163,8 +180,12 @@ def test_the_formgrader_autogrades_and_shows_our_results(page, tmp_path):
         expect(row).to_contain_text("12 / 12")
         expect(page.get_by_role("row").filter(has_text="ours")).to_contain_text("10 / 12")
 
-        listed = page.request.get(f"{base}/formgrader/api/submitted_notebooks/{LESSON.name}/{LESSON.name}").json()
-        page.goto(f"{base}/formgrader/submissions/{next(row['id'] for row in listed if row['student'] == 'ours')}/")
+        listed = page.request.get(
+            f"{base}/formgrader/api/submitted_notebooks/{LESSON.name}/{LESSON.name}"
+        ).json()
+        page.goto(
+            f"{base}/formgrader/submissions/{next(row['id'] for row in listed if row['student'] == 'ours')}/"
+        )
         expect(page.get_by_text("4.00 times too large")).to_be_visible()
         page.get_by_text("4.00 times too large").scroll_into_view_if_needed()
         picture(page, "formgrader")

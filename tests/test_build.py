@@ -112,5 +112,5 @@ def test_bad_repository_is_refused(checkout, arguments):
 
 def test_question_folds_each_option_with_its_explanation():
     folded = fold_question("Which?\n\n- [ ] `a < b`\n  Not that.\n- [x] Other\n  That,\n  yes.")
-    assert "<summary><b>A.</b> <code>a &lt; b</code></summary>\n\n> **No.** Not that." in folded
-    assert "> **Yes.** That,\n> yes." in folded
+    assert "<summary><b>A.</b> <code>a &lt; b</code></summary>\n\n> **Not quite.** Not that." in folded
+    assert "> **Right.** That,\n> yes." in folded

@@ -48,14 +48,20 @@ def colab_python():
             settings = subprocess.run([python, "-m", "pip", "config", "list"], capture_output=True).stdout
             pip = [python, "-m", "pip", "install", "--quiet", f"torch=={torch}"]
             if build == "cpu" and not re.search(rb"index-url|find-links", settings):
-                subprocess.run([*pip, "--no-deps", "--index-url", "https://download.pytorch.org/whl/cpu"], check=True)
+                subprocess.run(
+                    [*pip, "--no-deps", "--index-url", "https://download.pytorch.org/whl/cpu"], check=True
+                )
             subprocess.run([*pip, "-r", REQUIREMENTS], check=True)
             stamp.write_bytes(REQUIREMENTS.read_bytes())
     return str(python)
 
 
 def run_like_colab(python, work, tmp_path, monkeypatch, **environment):
-    kernel = {"argv": [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"], "display_name": "Colab", "language": "python"}
+    kernel = {
+        "argv": [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": "Colab",
+        "language": "python",
+    }
     save(tmp_path / "kernels" / "colab" / "kernel.json", json.dumps(kernel).encode())
     for name, value in {"JUPYTER_PATH": str(tmp_path), "PYTHONPATH": "", **environment}.items():
         monkeypatch.setenv(name, value)
@@ -63,12 +69,16 @@ def run_like_colab(python, work, tmp_path, monkeypatch, **environment):
     notebook.cells.insert(0, nbformat.v4.new_code_cell(LIKE_COLAB))
     notebook.cells.append(nbformat.v4.new_code_cell(MOVE_CONTROLS.format(every_option=False)))
     (folder := tmp_path / "content").mkdir()
-    return NotebookClient(notebook, kernel_name="colab", timeout=900, resources={"metadata": {"path": folder}}).execute()
+    return NotebookClient(
+        notebook, kernel_name="colab", timeout=900, resources={"metadata": {"path": folder}}
+    ).execute()
 
 
 def expect_all_passed(executed, lesson):
     verdicts = [output.data["text/plain"] for cell, output in outputs(executed) if cell.id.endswith("-test")]
-    assert [text.partition(",")[0] for text in verdicts] == [f"{name}: passed" for name in lesson.exercises], verdicts
+    assert [text.partition(",")[0] for text in verdicts] == [
+        f"{name}: passed" for name in lesson.exercises
+    ], verdicts
     assert [output.text for _, output in outputs(executed) if output.get("name") == "stderr"] == []
 
 
@@ -90,7 +100,11 @@ def test_linked_notebook_installs_from_its_repository(colab_python, repository, 
         "PYTHONPATH": str(target),
     }
     expect_all_passed(run_like_colab(colab_python, work, tmp_path, monkeypatch, **environment), LESSON)
-    assert {path.name.partition("-")[0] for path in target.iterdir()} == {"autograder", "torch_patterns", "bin"}
+    assert {path.name.partition("-")[0] for path in target.iterdir()} == {
+        "autograder",
+        "torch_patterns",
+        "bin",
+    }
 
 
 def test_setup_cell_does_nothing_locally_and_explains_itself_on_colab(monkeypatch):

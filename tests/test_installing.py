@@ -18,13 +18,20 @@ from tests.submissions import NAME, Work, save
 def test_start_and_grade_work_when_installed(route, repository, tmp_path):
     source, target = f"git+{repository.as_uri()}@pinned", tmp_path / "site-packages"
     if route == "wheel":  # by way of the source distribution
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, repository], check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-m", "build", "--outdir", tmp_path, repository], check=True, capture_output=True
+        )
         [source] = tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source],
+        check=True,
+    )
 
     def installed(*arguments):
         environment = {**os.environ, "PYTHONPATH": str(target)}
-        done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -46,7 +53,9 @@ def test_setup_says_how_much_it_downloads_and_spares_a_cpu_the_cuda_build():
 
 
 def test_conda_environment_has_every_dependency():
-    needed = tomllib.loads((course.ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+    needed = tomllib.loads((course.ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"][
+        "dependencies"
+    ]
     listed = (course.ROOT / "environment.yml").read_text(encoding="utf-8")
     on_conda = {"torch": "pytorch", "matplotlib": "matplotlib-base"}
     for name, bound in (re.match(r"([\w-]+)(.*)", each).groups() for each in needed):

@@ -1,6 +1,5 @@
 """Reading profiles, planting times in them, and containing a profiler."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -67,10 +66,8 @@ def test_planted_runs_label_their_wait_as_a_dataloader_does(workers, iterator):
     assert real == ours != set()
 
 
-def test_contained_profiler_is_silent_and_stopped(capfd):
+def test_contained_profiler_is_stopped():
     with pytest.raises(KeyError), profiles.contained_profiling():
         profile(activities=[ProfilerActivity.CPU]).start()
-        os.write(2, b"inside")
         raise KeyError
-    os.write(2, b"after")
-    assert capfd.readouterr().err == "after" and not profiles.profiler_running()
+    assert not profiles.profiler_running()

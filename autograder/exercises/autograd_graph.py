@@ -422,7 +422,7 @@ def distil(trial: Trial, problem: Problem, loss: nn.Module, *, own_teacher: bool
 def distillations(trial: Trial) -> list[Distilled]:
     return [
         distil(trial, classifier(trial, batchnorm=False), nn.MSELoss(), own_teacher=False),
-        distil(trial, regressor(trial), nn.SmoothL1Loss(), own_teacher=True),
+        distil(trial, regressor(trial), nn.PoissonNLLLoss(), own_teacher=True),
     ]
 
 
@@ -430,6 +430,12 @@ def distillations(trial: Trial) -> list[Distilled]:
 def switches_are_left_alone(trial: Trial) -> None:
     for case in trial.shared(distillations):
         expect_same_autograd(case.before, case.after)
+    problem = regressor(trial)
+    [(x, _)] = problem.batches([4])
+    with torch.no_grad():  # as in a validation
+        before = ModelState.of(problem.model)
+        trial.answer(problem.model, problem.twin, x, x + 1, problem.criterion)
+        expect_same_autograd(before, ModelState.of(problem.model))
 
 
 @criterion("the loss has the right value, and its gradient flows through the predictions alone")

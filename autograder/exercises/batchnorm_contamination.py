@@ -75,6 +75,7 @@ def set_modes(model: nn.Module, training: bool, *, mixed: bool) -> None:
 def evaluations(trial: Trial) -> list[Pass]:
     cases = [(problem, index != 1, False) for index, problem in enumerate(problems(trial))]
     cases += [(image_classifier(trial), True, True), (classifier(trial), False, True)]
+    cases[3][0].model.get_submodule("0").requires_grad_(False)
     passes = []
     for index, (problem, training, mixed) in enumerate(cases):
         set_modes(problem.model, training, mixed=mixed)

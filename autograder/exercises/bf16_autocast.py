@@ -11,7 +11,7 @@ from autograder.grading.autocast import expect_mixed_precision
 from autograder.grading.compare import close, expect_close, expect_detached, expect_tensor, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.gpus import EMULATING_BF16, NATIVE_BF16, Gpu, machine_with
-from autograder.grading.problems import Problem, classifier, partly_frozen, regressor, uneven_sizes
+from autograder.grading.problems import Problem, binary_classifier, classifier, regressor, uneven_sizes
 from autograder.grading.updates import Run, expect_batch_gradients, expect_one_step_each, expect_training_mode
 from autograder.probes.loop import (
     Event,
@@ -47,7 +47,7 @@ def classifying(trial: Trial) -> list[tuple[Run, Precision]]:
 
 
 def other_losses(trial: Trial) -> list[tuple[Run, Precision]]:
-    return [three_steps(trial, make(trial)) for make in (regressor, partly_frozen)]
+    return [three_steps(trial, make(trial)) for make in (regressor, binary_classifier)]
 
 
 def runs(trial: Trial) -> Iterator[tuple[Run, Precision]]:

@@ -218,8 +218,10 @@ def block_outputs(trial: Trial) -> list[Outputs]:
         outputs = Outputs(p, [], [])
         for training, grad_enabled in ((True, True), (False, False), (True, False), (False, True)):
             with torch.set_grad_enabled(grad_enabled):
-                output = expect_tensor(model.train(training)(x), x.shape, "The output").detach()
-            (outputs.training if training else outputs.evaluating).append(output)
+                output = expect_tensor(model.train(training)(x), x.shape, "The output")
+                if output.requires_grad:
+                    output.sum().backward()  # a block that cannot be trained is no repair
+            (outputs.training if training else outputs.evaluating).append(output.detach())
         found.append(outputs)
     return found
 
@@ -245,6 +247,8 @@ def training_drops_its_share(trial: Trial) -> None:
         for output in outputs.training:
             if zeros_in(output) < 0.01:
                 raise Failure("dropout-ignores-mode", "After `train()`, no output is dropped.")
+            if torch.equal((output == 0).any(dim=0), (output == 0).all(dim=0)):
+                raise Failure("wrong-dropout", "The same features are dropped for every sample.")
             if abs(zeros_in(output) - outputs.p) > 0.05:  # over eight standard deviations
                 raise Failure(
                     "wrong-dropout",
@@ -298,6 +302,7 @@ def saliencies(trial: Trial) -> list[Saliency]:
     for index, problem in enumerate(problems(trial)):
         [(x, y)] = problem.batches([trial.rng.randint(4, 9)])
         model, given = problem.model.train(index != 2), x.clone()
+        next(model.parameters()).requires_grad_(index != 3)
         if index % 2:  # as in the middle of an accumulation window
             for parameter in model.parameters():
                 parameter.grad = torch.randn_like(parameter) if parameter.requires_grad else None

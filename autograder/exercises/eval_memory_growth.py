@@ -195,11 +195,18 @@ CONFUSION_MATRIX = Exercise(
 # first_token_features
 
 
+class Context(nn.Module):
+    """Mixes the positions, as an encoder does, so that the first one's output needs all the input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + x.mean(dim=1, keepdim=True)
+
+
 def encodings(trial: Trial) -> list[Pass]:
     passes = []
     for _ in range(2):
         length, features, width = trial.rng.randint(24, 32), trial.rng.randint(3, 5), trial.rng.randint(6, 10)
-        model = nn.Sequential(nn.Linear(features, width), nn.Tanh(), FixedDropout(), nn.Linear(width, width))
+        model = nn.Sequential(nn.Linear(features, width), Context(), FixedDropout(), nn.Linear(width, width))
 
         def draw(size: int, shape: tuple[int, int] = (length, features)) -> Batch:
             return torch.randn(size, *shape), torch.zeros(size)

@@ -13,7 +13,15 @@ from autograder.exercises.training_step import clipped
 from autograder.grading.autocast import expect_mixed_precision
 from autograder.grading.compare import Suspect, close, describe_factor, expect_close, kind_of, multiple
 from autograder.grading.exercise import Criterion, Exercise, Failure, Trial, Undecided, criterion, forbid
-from autograder.grading.problems import Batch, Problem, classifier, partly_frozen, regressor, uneven_sizes
+from autograder.grading.problems import (
+    Batch,
+    Problem,
+    binary_classifier,
+    classifier,
+    partly_frozen,
+    regressor,
+    uneven_sizes,
+)
 from autograder.probes.loop import Backward, Event, Step, flat_gradient, flat_weights, only, watch_loop
 from autograder.probes.precision import Precision, watch_precision
 from autograder.rules.gradients import step_without_gradients
@@ -362,7 +370,7 @@ def experiments(*, windows: bool) -> tuple[Experiment, Experiment, Experiment]:
     def unusual(trial: Trial) -> list[Call]:
         return [
             *calls(trial, regressor(trial), safe_scale(trial) / TINY, [(TINY, None)] * 2),
-            *calls(trial, partly_frozen(trial), safe_scale(trial), [(1, 0.4), (1, 3)]),
+            *calls(trial, binary_classifier(trial), safe_scale(trial), [(1, 0.4), (1, 3)]),
         ]
 
     def overflowing(trial: Trial) -> list[Call]:

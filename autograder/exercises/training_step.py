@@ -252,6 +252,20 @@ BF16_TOLERANCE = 0.03  # bf16 keeps 8 bits, and right answers may round the loss
 
 
 @dataclass(frozen=True)
+class LossCall:
+    targets: Tensor
+    dtype: torch.dtype
+
+
+def note_losses(criterion: nn.Module) -> list[LossCall]:
+    calls: list[LossCall] = []
+    criterion.register_forward_hook(
+        lambda _, args, loss: calls.append(LossCall(args[-1], loss.dtype)) if args else None
+    )
+    return calls
+
+
+@dataclass(frozen=True)
 class FullEpoch:
     run: Run
     max_norm: float
@@ -259,6 +273,7 @@ class FullEpoch:
     scheduled: list[float]
     """The learning rate that each update should have, and then the one to leave behind."""
     scheduler: Any
+    losses: list[LossCall]
 
 
 def full_epochs(trial: Trial) -> list[FullEpoch]:
@@ -269,11 +284,11 @@ def full_epochs(trial: Trial) -> list[FullEpoch]:
         max_norm = tightness * min(float(problem.reference(start, batch)[1].norm()) for batch in batches)
         scheduled = [optimizer.param_groups[0]["lr"] * 0.8**number for number in range(len(batches) + 1)]
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.8)
-        loader = Loader(batches)
+        loader, losses = Loader(batches), note_losses(problem.criterion)
         with watch_loop(model, optimizer) as events, Transfers() as transfers:
             trial.answer(model, loader, problem.criterion, optimizer, scheduler, trial.device, max_norm)
         run = Run(problem, start, batches, events)
-        epochs.append(FullEpoch(run, max_norm, transfers.seen, scheduled, scheduler))
+        epochs.append(FullEpoch(run, max_norm, transfers.seen, scheduled, scheduler, list(losses)))
     return epochs
 
 
@@ -287,6 +302,9 @@ def full_epoch_updates(trial: Trial) -> None:
 @criterion("inputs and targets move to the device without blocking")
 def transfers_do_not_block(trial: Trial) -> None:
     for epoch in trial.shared(full_epochs):
+        used = [each.inputs for each in only(Forward, epoch.run.events)] + [
+            each.targets for each in epoch.losses
+        ]
         for batch in epoch.run.batches:
             for what, tensor in zip(("inputs", "targets"), batch, strict=True):
                 moves = [move for move in epoch.transfers if move.address == tensor.data_ptr()]
@@ -294,6 +312,11 @@ def transfers_do_not_block(trial: Trial) -> None:
                     raise Failure("blocking-transfer", f"The {what} were never sent to `device`.")
                 if not moves[0].non_blocking:
                     raise Failure("blocking-transfer", f"The {what} were sent with a blocking transfer.")
+                if tensor.data_ptr() in (each.data_ptr() for each in used):
+                    raise Failure(
+                        "tensor-not-moved",
+                        f"The {what} were sent to `device`, but the result of `.to` was not used.",
+                    )
 
 
 @criterion("gradients are set to None for each batch")
@@ -315,6 +338,8 @@ def autocast_covers_the_forward_pass(trial: Trial) -> None:
                     "with autocast off" if forward.autocast is None else f"under {forward.autocast} autocast"
                 )
                 raise Failure("missing-autocast", f"The model ran on the {trial.device.type} {seen}.")
+        if any(loss.dtype != torch.float32 for loss in epoch.losses):
+            raise Failure("loss-outside-autocast", "The criterion ran outside autocast, and in bfloat16.")
         forbid(backward_under_autocast(epoch.run.events))
 
 

@@ -251,6 +251,19 @@ def saturating(trial: Trial) -> Problem:
     )
 
 
+def linear(trial: Trial) -> Problem:
+    """A huge input overflows one weight's gradient to infinity, with no NaN anywhere."""
+    features = trial.rng.randint(4, 7)
+    return make_problem(
+        trial,
+        "a linear model",
+        nn.Sequential(nn.Linear(features, 2)),
+        nn.MSELoss(),
+        partial(torch.optim.SGD, lr=0.05),
+        lambda size: (torch.randn(size, features), torch.randn(size, 2)),
+    )
+
+
 def is_idle(step: Step) -> bool:
     return not step.gradient.any() and torch.equal(step.before, step.after)
 
@@ -276,6 +289,7 @@ def corrupt_epochs(trial: Trial) -> list[Skipping]:
         skip(trial, classifier(trial, batchnorm=False), 5, [trial.rng.randint(1, 2)], math.nan),
         skip(trial, regressor(trial), 6, [0, 2, 3], math.nan),
         skip(trial, saturating(trial), 5, [1, 4], math.inf),
+        skip(trial, linear(trial), 3, [1], 1e30),
     ]
 
 

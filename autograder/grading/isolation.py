@@ -145,6 +145,8 @@ def isolated(device: torch.device) -> Iterator[Printed]:
             table.clear()
         undo.enter_context(torch.inference_mode(False))
         standardise()
+        while torch._C._len_torch_function_stack():  # such as that of `with torch.device(...)`
+            undo.enter_context(torch.overrides._pop_mode_temporarily())
         undo.callback(_pop_modes, torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack())
         undo.callback(standardise)
         undo.enter_context(warnings.catch_warnings())

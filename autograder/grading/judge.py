@@ -34,7 +34,10 @@ def judge(
         deadline = time.monotonic() + limit
         try:
             for criterion in exercise.criteria:
-                results.append(run_within(deadline - time.monotonic(), partial(_apply, criterion, trial)))
+                result = run_within(deadline - time.monotonic(), partial(_apply, criterion, trial))
+                # One exception is one failure, and says nothing about the other demands.
+                repeated = result.frames and any(result.frames == earlier.frames for earlier in results)
+                results.append(Result(criterion.demand, "not run") if repeated else result)
         except NotAttempted as untouched:
             return Verdict(exercise.name, "not attempted", 0.0, note=str(untouched))
         except TimeUp:

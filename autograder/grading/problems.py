@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -94,6 +94,8 @@ def make_problem(
             assert layer.running_mean is not None and layer.running_var is not None
             layer.running_mean.normal_(0, 0.3)  # as after some training: a reset must show
             layer.running_var.uniform_(0.5, 1.5)
+            if layer.affine:
+                nn.init.uniform_(layer.weight, 0.8, 1.2)
     model.to(trial.device)
     return Problem(name, model, criterion, optimizer(model.parameters()), draw, copy.deepcopy(model))
 
@@ -155,23 +157,31 @@ def image_classifier(trial: Trial, *, batchnorm: bool = True) -> Problem:
     )
 
 
-def partly_frozen(trial: Trial) -> Problem:
-    """Its first layer is frozen, and it has one output for each sample."""
+def binary_classifier(trial: Trial) -> Problem:
+    """It has one output for each sample."""
     features, width = trial.rng.randint(4, 8), trial.rng.randint(8, 12)
     model = nn.Sequential(
-        nn.Linear(features, width).requires_grad_(False),
+        nn.Linear(features, width),
         _activation(trial),
         FixedDropout(),
         nn.Linear(width, 1),
     )
     return make_problem(
         trial,
-        "a model with a frozen layer",
+        "a binary classifier",
         model,
         nn.BCEWithLogitsLoss(),
         partial(torch.optim.RMSprop, lr=trial.rng.uniform(0.005, 0.02)),
         lambda size: (torch.randn(size, features), torch.randint(2, (size, 1)).float()),
     )
+
+
+def partly_frozen(trial: Trial) -> Problem:
+    """Some of its parameters never get a gradient. Use it only where the task says that this can happen."""
+    problem = binary_classifier(trial)
+    for model in (problem.model, problem.twin):
+        model.get_submodule("0").requires_grad_(False)
+    return replace(problem, name="a model with a frozen layer")
 
 
 def problems(trial: Trial, *, batchnorm: bool = True) -> list[Problem]:
@@ -180,5 +190,5 @@ def problems(trial: Trial, *, batchnorm: bool = True) -> list[Problem]:
         classifier(trial, batchnorm=batchnorm),
         regressor(trial),
         image_classifier(trial, batchnorm=batchnorm),
-        partly_frozen(trial),
+        binary_classifier(trial),
     ]

@@ -59,10 +59,10 @@ class StandInDevice(TorchFunctionMode):
         return self._compute(name, func, args, kwargs)
 
     def _holds(self, tensor: Tensor) -> bool:
-        return id(tensor.untyped_storage()) in self._storages
+        return id(_storage(tensor)) in self._storages
 
     def _keep(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
+        storage = _storage(tensor)
         self._storages[id(storage)] = storage
 
     def _request(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -114,12 +114,18 @@ class StandInDevice(TorchFunctionMode):
             )
         result = func(*args, **kwargs)
         if here:
-            staying = [tensor.untyped_storage() for tensor in elsewhere]
+            staying = [_storage(tensor) for tensor in elsewhere]
             for tensor in _tensors(result):
-                if not any(tensor.untyped_storage() is storage for storage in staying):
+                if not any(_storage(tensor) is storage for storage in staying):
                     self._keep(tensor)
         return result
 
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # as inside `torch.vmap`
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()

@@ -1,9 +1,8 @@
 """Reads what `torch.profiler` recorded, and keeps a profiler from outlasting or disturbing a block."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 from torch.autograd import DeviceType
@@ -66,17 +65,8 @@ def _stop_profiler() -> None:
 
 @contextmanager
 def contained_profiling() -> Iterator[None]:
-    """Stop a profiler that the block leaves running, and drop the block's writes to file descriptor 2.
-
-    The profiler's C++ side logs there, past `sys.stderr`, and nbgrader gives no points to a cell that does.
-    """
-    with ExitStack() as undo:
-        with suppress(OSError):  # a windowed Python has no such descriptor
-            original = os.dup(2)
-            undo.callback(os.close, original)
-            undo.callback(os.dup2, original, 2)
-            nowhere = os.open(os.devnull, os.O_WRONLY)
-            os.dup2(nowhere, 2)
-            os.close(nowhere)
-        undo.callback(_stop_profiler)
+    """Stop a profiler that the block leaves running."""
+    try:
         yield
+    finally:
+        _stop_profiler()

@@ -1,4 +1,7 @@
-"""Records requests to move a tensor to a device, even where the tensor is there already."""
+"""Records requests to move a tensor to a device, even where the tensor is there already.
+
+As a real move would, each gives a copy. So it shows on any device whether the result is used.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,4 +32,6 @@ class Transfers(TorchFunctionMode):
         if func is Tensor.cuda or any(isinstance(arg, str | torch.device | Tensor) for arg in rest):
             positional = next((arg for arg in args[1:] if isinstance(arg, bool)), False)
             self.seen.append(Transfer(args[0].data_ptr(), bool(kwargs.get("non_blocking", positional))))
+            if not args[0].requires_grad:  # a module's own parameters must stay the same objects
+                return func(*args, **kwargs).clone()
         return func(*args, **kwargs)

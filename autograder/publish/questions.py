@@ -33,7 +33,7 @@ def fold_question(markdown: str) -> str:
         return (
             f"<details><summary><b>{next(letters)}.</b> {to_html(text)}</summary>\n\n"
             + textwrap.indent(
-                f"**{'Yes' if mark == 'x' else 'No'}.** {textwrap.dedent(why).strip()}", "> ", bool
+                f"**{'Right' if mark == 'x' else 'Not quite'}.** {textwrap.dedent(why).strip()}", "> ", bool
             )
             + "\n\n</details>\n"
         )

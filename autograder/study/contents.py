@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autograder import course
+from autograder.markup import to_html
 from autograder.mistakes import catalogue
 from autograder.study import progress
 from autograder.study.output import Page, show
@@ -80,7 +81,7 @@ def overview(folder: Path) -> Page:
         shown = state if state == "not started" else f"<b>{state}</b>"
         columns = (
             link,
-            html.escape(lesson.summary),
+            to_html(lesson.summary),
             f"{lesson.minutes}&nbsp;min",
             shown.replace(" ", "&nbsp;"),
         )

@@ -293,3 +293,16 @@ def guards_only_another_teacher(model, teacher, clean, noisy, criterion):
     with torch.set_grad_enabled(teacher is model):
         targets = teacher(clean)
     return criterion(model(noisy), targets)
+
+
+@wrong("consistency_loss", "grad-mode-changed")
+def switches_recording_back_on(model, teacher, clean, noisy, criterion):
+    torch.set_grad_enabled(False)
+    targets = teacher(clean)
+    torch.set_grad_enabled(True)
+    return criterion(model(noisy), targets)
+
+
+@wrong("consistency_loss", None, says="No known mistake")
+def swaps_predictions_and_targets(model, teacher, clean, noisy, criterion):
+    return criterion(torch.no_grad()(teacher)(clean), model(noisy))

@@ -259,3 +259,10 @@ for mistake, answer in [
 @wrong("recalibrate", "mode-not-restored")
 def ends_in_eval(model, loader):
     uses_update_bn(model.eval(), loader)
+
+
+@wrong("recalibrate", "weights-changed")
+def resets_the_parameters_too(model, loader):
+    for layer in norms(model):
+        layer.reset_parameters()
+    uses_update_bn(model, loader)

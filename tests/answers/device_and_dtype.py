@@ -322,3 +322,8 @@ def averages_the_means(batches):
 @wrong("feature_means", "low-precision-sum")
 def multiplies_half_precision_means(batches):
     return summed(batches, lambda batch: 0, lambda batch: batch.mean(0).float() * len(batch))
+
+
+@right("image_error")
+def maps_over_the_images(a, b):
+    return torch.vmap(torch.nn.functional.mse_loss)(a.float(), b.float())

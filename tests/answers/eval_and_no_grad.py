@@ -242,3 +242,8 @@ def uses_both_guards(model, x, y, criterion):
 @wrong("input_gradient", "wrong-type")
 def returns_the_tuple(model, x, y, criterion):
     return (restricts_backward(model, x, y, criterion),)
+
+
+wrong("dropout_block", "wrong-dropout", says="every sample")(
+    block("SharesOneMask", lambda self, h: h * F.dropout(h.new_ones(h.shape[1]), self.p, self.training))
+)

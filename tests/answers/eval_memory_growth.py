@@ -168,3 +168,9 @@ for mistake, answer in [
     ("wrong-shape", features("takes_the_first_row", lambda out: out[0].clone())),
 ]:
     wrong("first_token_features", mistake)(answer)
+
+
+@wrong("first_token_features", None, says="No known mistake")
+@torch.no_grad()
+def feeds_only_the_first_position(model, loader):
+    return torch.cat([model.eval()(x[:, :1])[:, 0] for x, _ in loader])

@@ -226,3 +226,10 @@ def sums_token_losses_first(model, micro_batches, criterion):
 
 wrong("accumulate_tokens", "unweighted-micro-batches")(divides_by_the_count)
 wrong("accumulate_tokens", "unscaled-accumulation")(adds_the_means)
+
+
+@right("accumulate_gradients")
+def takes_every_parameter_to_have_a_gradient(model, micro_batches, criterion):
+    weighted(model, micro_batches, criterion, lambda x, y: len(x))
+    for parameter in model.parameters():
+        parameter.grad.div_(sum(len(x) for x, _ in micro_batches))

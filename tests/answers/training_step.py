@@ -358,3 +358,28 @@ for mistake, answer in [
     ("train-in-eval-mode", full_loop("evaluates", training=False)),
 ]:
     wrong("train_full_epoch", mistake)(answer)
+
+
+def rest_of_the_step(loss, model, optimizer, scheduler, max_norm):
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    optimizer.step(), scheduler.step(), optimizer.zero_grad()
+
+
+@wrong("train_full_epoch", "tensor-not-moved")
+def drops_the_moved_tensors(model, loader, criterion, optimizer, scheduler, device, max_norm):
+    for x, y in loader:
+        x.to(device, non_blocking=True), y.to(device, non_blocking=True)
+        with torch.autocast(device.type, dtype=torch.bfloat16):
+            loss = criterion(model.train()(x), y)
+        rest_of_the_step(loss, model, optimizer, scheduler, max_norm)
+
+
+@wrong("train_full_epoch", "loss-outside-autocast")
+def computes_the_loss_in_bf16(model, loader, criterion, optimizer, scheduler, device, max_norm):
+    for x, y in loader:
+        with torch.autocast(device.type, dtype=torch.bfloat16):
+            outputs = model.train()(x.to(device, non_blocking=True))
+        rest_of_the_step(
+            criterion(outputs, y.to(device, non_blocking=True)), model, optimizer, scheduler, max_norm
+        )

@@ -348,3 +348,16 @@ def freezes_the_idle_heads(model, loader, criterion, optimizer):
 
     task_loop(model, loader, criterion, optimizer, masked_loss, clear)
     model.requires_grad_()
+
+
+@wrong("train_skipping", "wrong-batches-skipped")
+def looks_only_for_nan(model, loader, criterion, optimizer):
+    skipped = 0
+    for x, y in loader:
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        if any(parameter.grad.isnan().any() for parameter in model.parameters()):
+            skipped += 1
+        else:
+            optimizer.step()
+    return skipped
