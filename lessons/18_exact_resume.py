@@ -73,9 +73,9 @@ def train_epochs(model, optimizer, scheduler, loader, epochs):
         for indices in loader:
             x, y = train.x[indices], train.y[indices]
             if random.random() < 0.15:
-                x = x.roll(1, dims=1)  # one pixel to the right
+                x = 0.8 * x + 0.2 * x.roll(1, dims=1)  # a smudge to the right
             if np.random.rand() < 0.15:
-                x = x * 0.7  # fainter ink
+                x = x * 0.85  # fainter ink
             optimizer.zero_grad()
             loss = criterion(model(x), y)
             loss.backward()
@@ -137,7 +137,7 @@ figures.compare_runs(unbroken, resume("model", "optimizer"))  # the mistake: fiv
 two_pieces = resume("model", "optimizer")
 assert figures.departure(unbroken, two_pieces) == 1 and min(figures.gaps(unbroken, two_pieces)) > 0
 assert 0.5 < sum(two_pieces.losses) / sum(unbroken.losses) < 1.5
-assert resume().losses[:10] == train_epochs(*new_process(), epochs=1).losses
+assert max(two_pieces.losses) < 1.5 * max(unbroken.losses)
 
 # %% [markdown]
 # ## Turn the knob

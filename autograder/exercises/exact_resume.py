@@ -50,11 +50,17 @@ def expect_epoch(returned: Any) -> int:
 
 # checkpoint
 
+
+def warm_up(step: int) -> float:
+    """Not a lambda, so that an answer which pickles the scheduler gets as far as a diagnosis."""
+    return (step + 1) / 8
+
+
 SCHEDULES: tuple[Callable[[torch.optim.Optimizer], lr_scheduler.LRScheduler], ...] = (
     lambda optimizer: lr_scheduler.StepLR(optimizer, step_size=3, gamma=0.5),
     lambda optimizer: lr_scheduler.OneCycleLR(optimizer, max_lr=[0.03, 0.02], total_steps=60),
     lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1),
-    lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 8),
+    lambda optimizer: lr_scheduler.LambdaLR(optimizer, warm_up),
 )
 """One for each problem. Each changes the rate soon after the checkpoint, so that a lost position shows."""
 

@@ -49,7 +49,8 @@ def compare_runs(unbroken: History, resumed: History) -> Chart:
             axes.axvline(step, label=f"departs at step {step}", **{**GUIDE, "color": "black"})
         caption = (
             f"The resumed run departs at step {step} after the restart, and its weights end "
-            f"{distances[-1]:.2g} away. Mean loss of the last ten steps: {np.mean(resumed.losses[-10:]):.2f}, "
+            f"{distances[-1]:.2g} away. Mean loss of the last ten steps: "
+            f"{np.mean(resumed.losses[-10:]):.2f}, "
             f"against {np.mean(unbroken.losses[-10:]):.2f} unbroken."
         )
     legend(figure)

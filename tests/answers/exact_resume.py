@@ -125,6 +125,10 @@ def loads_with_an_allowlist(path, model, optimizer, scheduler):
         return loads(path, model, optimizer, scheduler)
 
 
+def saves_the_scheduler_itself(path, model, optimizer, scheduler, epoch):
+    torch.save(gather(model, optimizer, scheduler, epoch) | {"scheduler": scheduler}, path)
+
+
 def pickles(path, model, optimizer, scheduler, epoch):
     path.write_bytes(pickle.dumps(gather(model, optimizer, scheduler, epoch)))
 
@@ -211,6 +215,7 @@ wrong("checkpoint", "checkpoint-without-random-state", says="of torch is")(saves
 wrong("checkpoint", "checkpoint-needs-pickle", says="needs `numpy")(saves_the_numpy_array, loads_unsafely)
 wrong("checkpoint", "checkpoint-needs-pickle")(saves_the_numpy_array, loads)
 wrong("checkpoint", "checkpoint-needs-pickle")(saves_the_numpy_array, loads_with_an_allowlist)
+wrong("checkpoint", "checkpoint-needs-pickle")(saves_the_scheduler_itself, loads)
 wrong("checkpoint", None, says="cannot read the file")(pickles, unpickles)
 wrong("checkpoint", "save-changes-run", says="Python's generator")(reseeds_before_saving, loads)
 wrong("checkpoint", "wrong-resume-position")(saves, returns_the_next_epoch)
