@@ -57,7 +57,7 @@ def _timeline(axes: Axes, meter: Meter, name: str, style: dict[str, Any]) -> Non
     progress = np.concatenate([np.linspace(0, 1, turn), np.linspace(1, 2, len(meter.bytes) - turn)])
     axes.plot(progress, np.array(meter.bytes) / MB, label=name, **{**style, "linewidth": 1.2})
     if meter.allocated:
-        allocator = {"color": "black", "linestyle": ":", "linewidth": 0.7}
+        allocator: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 0.7}
         axes.plot(progress, np.array(meter.allocated) / MB, label="CUDA's allocator", **allocator)
     axes.set_xticks([0, 1, 2], ["start", "forward ends", "backward ends"])
 
