@@ -63,7 +63,7 @@ def from_different_weights(trial: Trial, audit: Audit) -> None:
     model, shares, start = problem.model, deal(problem, uneven_sizes(trial, 2)), flat_weights(problem.model)
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += 0.1 * rank * torch.randn_like(parameter)
+            parameter.add_(0.1 * rank * torch.randn_like(parameter))
     with watch_loop(model, problem.optimizer) as events:
         trial.answer(model, [share[rank] for share in shares], problem.criterion, problem.optimizer)
     replica = compare_notes(problem, start, shares, events)

@@ -47,10 +47,18 @@ class Findings:
     def expect(self, demand: str) -> None:
         if self.breakdown is not None:
             raise self.breakdown
-        found = [audit.failures[demand] for audit in self.audits if demand in audit.failures]
-        named = [failure for failure in found if isinstance(failure, Failure) and failure.mistake]
+        found = {
+            rank: each.failures[demand] for rank, each in enumerate(self.audits) if demand in each.failures
+        }
+        failed = {rank: failure for rank, failure in found.items() if isinstance(failure, Failure)}
+        if failed:
+            rank = min(failed, key=lambda rank: failed[rank].mistake is None)  # a named cause comes first
+            says_where = rank == 0 or f"rank {rank}" in failed[rank].evidence.lower()
+            raise Failure(
+                failed[rank].mistake, ("" if says_where else f"On rank {rank}: ") + failed[rank].evidence
+            )
         if found:
-            raise (named or found)[0]
+            raise found[min(found)]
 
 
 def from_every_rank(value: T) -> list[T]:

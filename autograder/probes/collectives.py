@@ -32,7 +32,7 @@ _OPERATORS = {
     "send": ("send", "tensors"),
     "recv_": ("recv", "tensors"),
 }
-_REDUCTIONS = {int(kind): name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ class StateBytes(NamedTuple):
     optimizer: int
 
 
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """A DTensor has the shape of the whole, and holds only this part."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -48,6 +52,17 @@ class PeakBytes(TorchDispatchMode):
         super().__init__()
         self.peak = 0
         self._storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+    def __enter__(self) -> "PeakBytes":
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats()
+        super().__enter__()
+        return self
+
+    @property
+    def allocator_peak(self) -> int:
+        """The CUDA allocator's own peak since the block began, or 0 where CUDA is not in use."""
+        return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -64,7 +64,7 @@ def launch(
     on_gpus = uses_gpus(device, ranks)
     kind, work = (start_method(on_gpus), on_gpus), pack((function, arguments))
     with _launching, tempfile.TemporaryDirectory(prefix="ranks-", ignore_cleanup_errors=True) as folder:
-        store, here, path = str(Path(folder) / "store"), str(Path.cwd()), list(sys.path)
+        store, here, path = str(Path(folder) / "store"), _working_folder(), list(sys.path)
         jobs = [Job(work, rank, ranks, on_gpus, store, here, path) for rank in range(ranks)]
         supervisor = Supervisor(_take_pool(kind), ranks)
         try:
@@ -75,6 +75,13 @@ def launch(
                 _pools[kind] = supervisor.pool
             else:
                 supervisor.pool.stop()
+
+
+def _working_folder() -> str:
+    try:
+        return str(Path.cwd())
+    except OSError:  # it has been deleted
+        return tempfile.gettempdir()
 
 
 def _take_pool(kind: tuple[str, bool]) -> Pool:

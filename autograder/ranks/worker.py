@@ -129,7 +129,10 @@ def _places(error: BaseException) -> list[Place]:
 
 
 def _report(error: BaseException) -> Raised:
-    summary = "".join(traceback.format_exception_only(error)).strip()
+    cause = error
+    if type(error).__name__ == "CheckpointException":  # its own message is every rank's whole traceback
+        cause = next((inner for inner, _ in getattr(error, "failures", {}).values()), error)
+    summary = "".join(traceback.format_exception_only(cause)).strip()
     try:
         return Raised(summary, _places(error), cloudpickle.dumps(error))
     except Exception:

@@ -101,6 +101,16 @@ def fails_on_one_rank(model, batches, criterion, optimizer):
     loop(DistributedDataParallel(model), batches, criterion, optimizer, scale)
 
 
+@wrong("train_on_ranks", "missing-step", says="On rank 1: The optimizer never stepped")
+def steps_on_rank_zero(model, batches, criterion, optimizer):
+    wrapped = DistributedDataParallel(model).train()
+    for x, y in batches:
+        optimizer.zero_grad()
+        criterion(wrapped(x), y).backward()
+        if dist.get_rank() == 0:
+            optimizer.step()
+
+
 # accumulate_on_ranks
 
 
