@@ -1,0 +1,422 @@
+# %% [markdown]
+# # 21. Sharding with ZeRO and FSDP2
+#
+# *What each rank really holds, how to divide it, and how to save a model that no rank has whole.*
+#
+# The model runs out of memory on one GPU, so you give it eight. It runs out of memory on all eight, at the
+# same line. You switch to FSDP, and the peak falls far less than it should.
+#
+# About 30 minutes. It builds on lesson 19 for ranks and `launch`, and on lesson 17 for optimizer state.
+
+# %% tags=["setup"]
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from autograder import check, choose_device, hint, solution
+from autograder.probes.shards import PeakBytes, state_bytes
+from autograder.ranks import launch, rank_device
+from autograder.visuals import Choice, Slider, explore, load_digits
+from autograder.visuals import sharding as figures
+
+device = choose_device()  # CUDA if it is there. To override: choose_device("cpu")
+
+# %% [markdown]
+# ## Predict
+#
+# A model has a billion float32 parameters, which is 4 GB. You train it with Adam and DDP on eight GPUs.
+# How much does each GPU hold in parameters, gradients and optimizer state? Decide first, then click your answer.
+#
+# - [ ] 0.5 GB, an eighth of the model.
+#   DDP divides the batch. It does not divide the model.
+# - [ ] 2 GB, an eighth of everything.
+#   That is what FSDP achieves. Under DDP every rank has a whole copy of everything.
+# - [ ] 8 GB, for the parameters and their gradients.
+#   Adam also keeps two running means for each parameter, and those are half of the total.
+# - [x] 16 GB, the same as on one GPU.
+#   Each parameter takes 4 bytes, its gradient 4, and Adam's two running means 8. Every rank has them all.
+
+# %% [markdown]
+# ## Watch it break
+#
+# To *shard* a tensor is to give each rank one slice of it. There are two ways to do that beyond DDP.
+#
+# - **ZeRO**, here `ZeroRedundancyOptimizer`, keeps DDP, and makes each rank the optimizer for some of the
+#   parameters only.
+# - **FSDP2**, the function `fully_shard`, shards the parameters and the gradients too. Each call makes one
+#   *unit*. Its *mesh* names the ranks to shard over, and the type of their devices.
+#
+# The last of the four set-ups below is the mistake from the opening.
+
+# %%
+(train_x, train_y), _ = load_digits()
+
+
+def new_model(width, depth, seed=0):
+    torch.manual_seed(seed)  # unlike DDP, FSDP does not copy rank 0's weights
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)]
+    return nn.Sequential(nn.Linear(64, width), *blocks, nn.Linear(width, 10)).to(rank_device())
+
+
+def set_up(model, strategy):
+    if strategy in ("ddp", "zero"):
+        model = DistributedDataParallel(model)
+    else:
+        mesh = init_device_mesh(rank_device().type, (dist.get_world_size(),))
+        if strategy != "fsdp, one unit":
+            for block in model[1:-1]:
+                fully_shard(block, mesh=mesh)
+        fully_shard(model, mesh=mesh)  # takes the parameters that are left
+    settings = {"lr": 0.01, "foreach": False}  # one tensor at a time, on a GPU as on a CPU
+    if strategy == "zero":
+        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, **settings)
+    return model, torch.optim.Adam(model.parameters(), **settings)
+
+
+def train(model, optimizer, updates, batch_size):
+    losses = []
+    for update in range(updates):
+        rows = torch.arange(batch_size) + batch_size * (update * dist.get_world_size() + dist.get_rank())
+        x, y = train_x[rows].to(rank_device()), train_y[rows].to(rank_device())
+        model.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def measure(strategy):
+    with PeakBytes() as memory:
+        model, optimizer = set_up(new_model(width=384, depth=6), strategy)
+        train(model, optimizer, updates=2, batch_size=8)
+    return *state_bytes(model, optimizer), memory.peak, memory.allocator_peak
+
+
+strategies = ["ddp", "zero", "fsdp", "fsdp, one unit"]
+measured = {
+    ranks: {strategy: launch(measure, strategy, ranks=ranks, device=device)[0] for strategy in strategies}
+    for ranks in (2, 3)
+}
+figures.bytes_per_rank(measured)
+
+# %% [markdown]
+# These are the bytes of a real rank's tensors. DDP's bar is the same with two ranks and with three. It is even
+# longer than the 16 bytes for each parameter, since its buckets hold a second copy of the gradients. ZeRO
+# divides the optimizer's state by the number of ranks, and FSDP2 divides all three parts.
+#
+# With one unit, FSDP2 stores just as little between steps, but its peak is much higher. It has to gather
+# a whole unit in order to run it, and that unit is the whole model.
+
+# %% tags=["claims"]
+count = 65 * 384 + 6 * 385 * 384 + 385 * 10
+assert measured[2]["ddp"][:3] == measured[3]["ddp"][:3] == (4 * count, 4 * count, 8 * count)
+assert abs(measured[2]["ddp"][3] / measured[3]["ddp"][3] - 1) < 0.02 and measured[2]["ddp"][3] >= 20 * count
+for ranks, found in measured.items():
+    assert found["zero"][:2] == found["ddp"][:2] and abs(found["zero"][2] * ranks / (8 * count) - 1) < 0.1
+    assert all(abs(found["fsdp"][part] * ranks / found["ddp"][part] - 1) < 0.02 for part in range(3))
+    assert found["fsdp, one unit"][:3] == found["fsdp"][:3]
+    assert found["fsdp, one unit"][3] > 1.25 * found["fsdp"][3]
+
+# %% [markdown]
+# Sharding changes where the numbers are kept, and not what is computed. There is one more way to get it
+# wrong, though. DDP does not mind an optimizer that was built before the wrapping. Try that with FSDP2.
+
+
+# %%
+def curve(strategy, optimizer_first=False):
+    model = new_model(width=64, depth=1)
+    early = torch.optim.Adam(model.parameters(), lr=0.01)
+    model, optimizer = set_up(model, strategy)
+    return train(model, early if optimizer_first else optimizer, updates=16, batch_size=40)
+
+
+curves = {strategy: launch(curve, strategy, device=device)[0] for strategy in ("ddp", "zero", "fsdp")}
+stale = launch(curve, "fsdp", True, device=device)[0]
+figures.losses(curves, stale)
+
+# %% [markdown]
+# The three strategies give one curve. The optimizer that was built first trains nothing, and raises no error.
+# `fully_shard` replaced the model's parameters, and the old ones never get a gradient.
+
+# %% tags=["claims"]
+assert all(torch.allclose(torch.tensor(c), torch.tensor(curves["ddp"]), atol=0.01) for c in curves.values())
+assert curves["ddp"][-1] < 1 and min(stale) > 2.2
+assert launch(curve, "ddp", True, device=device)[0][-1] < 1
+
+# %% [markdown]
+# ## Turn the knob
+#
+# Will it fit? The estimate below counts the three parts, DDP's buckets, and working memory the size of four
+# blocks. First hold it against what you have just measured.
+
+# %%
+parameters = measured[2]["ddp"][0] // 4
+for ranks, found in measured.items():
+    for strategy in ("ddp", "zero", "fsdp"):
+        estimated = figures.estimate(strategy, parameters, blocks=6, ranks=ranks)[3]
+        print(
+            f"{ranks} ranks, {strategy:<5} estimated {estimated / 1e6:5.1f} MB, measured {found[strategy][3] / 1e6:5.1f} MB"
+        )
+
+# %% tags=["claims"]
+for ranks, found in measured.items():
+    for strategy in ("ddp", "zero", "fsdp"):
+        assert abs(figures.estimate(strategy, parameters, 6, ranks)[3] / found[strategy][3] - 1) < 0.2
+
+# %% [markdown]
+# It is within a fifth of each measurement. Now apply it to a large model of 32 blocks.
+
+
+# %%
+def draw(billions, ranks, gigabytes):
+    return figures.will_it_fit(billions * 1e9, blocks=32, ranks=ranks, gigabytes=gigabytes)
+
+
+explore(
+    draw,
+    billions=Slider("Parameters (billions)", [0.1, 0.3, 1, 3, 7, 13, 30, 70], default=7),
+    ranks=Slider("Ranks", [1, 2, 4, 8, 16, 64, 256], default=8),
+    gigabytes=Choice("GPU memory (GB)", [15, 24, 40, 80], default=80),
+)
+
+# %% [markdown]
+# More ranks never shorten DDP's bar. They shorten ZeRO's only down to the parameters, gradients and buckets.
+# Under FSDP2, what remains in the end is the working memory, which the size of a unit decides.
+#
+# "Does not fit" is the firmer answer, because activations come on top. They grow with each rank's batch, and
+# no strategy here divides them. Lesson 15 deals with those.
+
+# %% tags=["claims"]
+few, many = (
+    {s: figures.estimate(s, 7e9, 32, ranks)[3] for s in ("ddp", "zero", "fsdp")} for ranks in (2, 256)
+)
+assert (
+    few["ddp"] == many["ddp"] and 12 * 7e9 < many["zero"] < few["zero"] and many["fsdp"] < 1.2 * 4 * 28e9 / 32
+)
+
+# %% [markdown]
+# ## Why
+#
+# Under DDP all ranks make the same update from the same state, so all copies but one are redundant. The other
+# strategies give up copies, and pay in communication.
+#
+# | | Divided among the ranks | Sent in each step | Choose it when |
+# |---|---|---|---|
+# | DDP | Nothing | Gradients, all-reduced | Everything fits |
+# | ZeRO | Optimizer state | The same, and each rank broadcasts the parameters that it has updated | Parameters and gradients fit, but the optimizer's state does not |
+# | FSDP2 | Parameters, gradients and optimizer state | Each unit's parameters, gathered for forward and again for backward; then its gradients | Even those do not fit |
+#
+# Just before a unit runs, FSDP2 gathers its parameters from all ranks, and afterwards it frees them again.
+# In the backward pass it averages the unit's gradient, and leaves each rank only its own slice. That collective is
+# called *reduce-scatter*.
+#
+# ### A checkpoint in shards
+#
+# Between steps each parameter is a `DTensor`, which reports the shape of the whole and holds one slice.
+# So lesson 19's rule, that rank 0 saves, would now save a fraction of the model. With
+# `torch.distributed.checkpoint`, or `dcp`, every rank writes its own slices into one folder. Any number of
+# ranks can load them. Here two ranks save the weights, and three load them into a different model.
+
+
+# %%
+def save_or_load(folder, saving):
+    model, _ = set_up(new_model(width=64, depth=1, seed=0 if saving else 1), "fsdp")
+    state = model.state_dict()
+    if saving:
+        dcp.save(state, checkpoint_id=folder)
+    else:
+        dcp.load(state, checkpoint_id=folder)  # fills the tensors in `state`, and returns nothing
+        model.load_state_dict(state)
+    weight = model[0].weight
+    print(
+        f"a weight of shape {tuple(weight.shape)}, of which this rank holds {tuple(weight.to_local().shape)}"
+    )
+    return weight.full_tensor().detach().cpu()  # a collective
+
+
+with tempfile.TemporaryDirectory() as folder:
+    saved = launch(save_or_load, folder, True, ranks=2, device=device)[0]
+    files = sorted(path.name for path in Path(folder).iterdir())
+    print("files:", *files)
+    loaded = launch(save_or_load, folder, False, ranks=3, device=device)[0]
+print("the same weight:", torch.equal(saved, loaded))
+
+# %% tags=["claims"]
+assert torch.equal(saved, loaded) and sum(name.endswith(".distcp") for name in files) == 2
+
+# %% [markdown]
+# ## Exercises
+#
+# ### Exercise 1: count the bytes
+#
+# Easy, 5 minutes. When you fine-tune, some of the parameters are frozen.
+
+
+# %% exercise="training_bytes"
+def training_bytes(trainable, frozen, ranks, strategy):
+    """Return the bytes that one rank holds, as `(parameters, gradients, optimizer_state)`.
+
+    `trainable` and `frozen` are numbers of float32 parameters, and `ranks` divides both. The optimizer
+    is Adam. `strategy` is "ddp", "zero" or "fsdp". Leave out buckets, working memory and step counters.
+    """
+    ### BEGIN SOLUTION
+    parameters, gradients, state = 4 * (trainable + frozen), 4 * trainable, 8 * trainable
+    if strategy == "fsdp":
+        return parameters // ranks, gradients // ranks, state // ranks
+    return parameters, gradients, state // ranks if strategy == "zero" else state
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="training_bytes"
+# One process holds `4 * (trainable + frozen)`, `4 * trainable` and `8 * trainable` bytes. Divide the last by
+# `ranks` for "zero", and all three for "fsdp".
+
+# %% [markdown] explanation="training_bytes"
+# A trainable parameter costs 16 bytes and a frozen one 4. So when most of a model is frozen, ZeRO has little
+# to divide, and only FSDP2 makes a real difference.
+
+# %% [markdown]
+# ### Exercise 2: repair the set-up
+#
+# Medium, 5 minutes. From here on, the check runs your code on every rank.
+
+
+# %% exercise="shard_model"
+def shard_model(model, mesh, make_optimizer):
+    """Shard every parameter of `model` over `mesh` with FSDP2, in place, and return its optimizer.
+
+    The model has the layers `embed` and `head`, and between them the list `blocks`. At most two blocks may be
+    whole at a time. `make_optimizer(parameters)` builds the optimizer. All ranks start with equal weights.
+    """
+    ### BEGIN SOLUTION
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return make_optimizer(model.parameters())
+    ### END SOLUTION
+    # To repair: delete the two lines above and this one, then correct the code below.
+    optimizer = make_optimizer(model.parameters())
+    fully_shard(model, mesh=mesh)
+    return optimizer
+
+
+# %% [markdown] final_hint="shard_model"
+# Call `fully_shard(block, mesh=mesh)` for each block in `model.blocks`, then for the model itself, and only
+# then build the optimizer.
+
+# %% [markdown] explanation="shard_model"
+# The blocks come first, because a call takes all the parameters that are not yet in a unit. The call on the
+# whole model then takes `embed` and `head`, whose gradients nothing would average otherwise. The optimizer
+# comes last, so that it holds the sharded parameters and its state is sharded with them.
+
+# %% [markdown]
+# ### Exercise 3: resume from shards
+#
+# Hard, 10 minutes. A run needs its optimizer too, and here `dcp` has a trap. It loads only the entries that
+# the dictionary already has, and a new optimizer has no state yet. Two functions bridge that:
+#
+# - `get_state_dict(model, optimizer)` returns a pair: the model's state and the optimizer's. It creates
+#   the optimizer's entries if they are missing.
+# - `set_state_dict(model, optimizer, model_state_dict=..., optim_state_dict=...)` puts such a pair back.
+#
+# The dictionary that you give to `dcp` may be nested.
+
+
+# %% exercise="sharded_checkpoint"
+def save_sharded(folder, model, optimizer):
+    """Save an FSDP2 model and its optimizer into `folder`, without gathering their shards."""
+    ### BEGIN SOLUTION
+    model_state, optimizer_state = get_state_dict(model, optimizer)
+    dcp.save({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=folder)
+    ### END SOLUTION
+
+
+def load_sharded(folder, model, optimizer):
+    """Load into a new FSDP2 model and optimizer, so that the next update is that of the unbroken run.
+
+    The number of ranks may differ from the one that saved. A scheduler may have changed the learning rate.
+    """
+    ### BEGIN SOLUTION
+    model_state, optimizer_state = get_state_dict(model, optimizer)
+    state = {"model": model_state, "optimizer": optimizer_state}
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="sharded_checkpoint"
+# In both functions, put the two results of `get_state_dict(model, optimizer)` into one dictionary. Give it to
+# `dcp.save` or `dcp.load`, with `checkpoint_id=folder`, on every rank. After loading, give its two entries to
+# `set_state_dict`.
+
+# %% [markdown] explanation="sharded_checkpoint"
+# The dictionary tells `dcp.load` which slices this rank needs, which is why the number of ranks may change.
+# Tensors are filled in place. Plain values such as the learning rate change only in the dictionary, and
+# `set_state_dict` carries them into the optimizer. The rest of lesson 18's state still needs saving too.
+
+# %% [markdown]
+# ## Is this a bug?
+#
+# The model is sharded with FSDP2.
+#
+# ```python
+# if dist.get_rank() == 0:
+#     torch.save(model.state_dict(), "model.pt")
+# ```
+#
+# - [ ] No: the file has every key, with the right shapes.
+#   It has, and that is what makes it look right. A DTensor's shape is that of the whole.
+# - [x] Yes: the file holds only rank 0's slices.
+#   The other ranks' values are in no file, and are lost when the job ends.
+# - [ ] Yes: it hangs, because only one rank calls `state_dict()`.
+#   FSDP2's `state_dict()` gathers nothing. Calling `full_tensor()` under that `if` would hang.
+
+# %% [markdown]
+# ```python
+# for block in model.blocks:
+#     fully_shard(block, mesh=mesh)
+# fully_shard(model, mesh=mesh)
+# print(sum(p.numel() for p in model.parameters()))  # the same number as before
+# ```
+#
+# - [ ] Yes: nothing was sharded.
+#   `numel()` also speaks of the whole tensor.
+# - [x] No.
+#   To see what this rank holds, count `p.to_local().numel()`.
+
+
+# %% tags=["claims"]
+def rank_zero_saves(path):
+    model, _ = set_up(new_model(width=64, depth=1), "fsdp")
+    if dist.get_rank() == 0:
+        torch.save(model.state_dict(), path)
+        weight = torch.load(path)["0.weight"]
+        return weight.numel(), weight.to_local().numel(), model[0].weight.numel()
+    return None
+
+
+with tempfile.TemporaryDirectory() as folder:
+    assert launch(rank_zero_saves, Path(folder) / "model.pt")[0] == (4096, 2048, 4096)
+
+# %% [markdown]
+# ## Keep this
+#
+# - With float32 and Adam, a trainable parameter costs 16 bytes before any activation. DDP divides none of it.
+# - Use DDP while it fits, ZeRO when the optimizer's state is what does not, and FSDP2 beyond that.
+# - Call `fully_shard` on each block, then on the model, and then build the optimizer.
+# - Save and load on every rank, with `dcp`, `get_state_dict` and `set_state_dict`.
+#
+# In PyTorch's documentation:
+# [fully_shard](https://docs.pytorch.org/docs/stable/distributed.fsdp.fully_shard.html),
+# [ZeroRedundancyOptimizer](https://docs.pytorch.org/docs/stable/distributed.optim.html) and
+# [distributed checkpoints](https://docs.pytorch.org/docs/stable/distributed.checkpoint.html).
