@@ -19,7 +19,6 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from autograder import check, choose_device, hint, solution
@@ -78,6 +77,8 @@ def set_up(model, strategy):
         fully_shard(model, mesh=mesh)  # takes the parameters that are left
     settings = {"lr": 0.01, "foreach": False}  # one tensor at a time, on a GPU as on a CPU
     if strategy == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import; only the ranks need it
+
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, **settings)
     return model, torch.optim.Adam(model.parameters(), **settings)
 
