@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -336,7 +336,10 @@ PREPARE_FINE_TUNING = Exercise(
 
 # set_trainable
 
-OPTIMIZERS = (partial(AdamW, weight_decay=0.1), partial(SGD, momentum=0.9))
+OPTIMIZERS: tuple[Callable[..., Optimizer], ...] = (
+    partial(AdamW, weight_decay=0.1),
+    partial(SGD, momentum=0.9),
+)
 
 
 def standing(parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:
