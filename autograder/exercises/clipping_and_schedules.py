@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import lr_scheduler
 
 from autograder.exercises.gradient_accumulation import weighting_suspects
-from autograder.exercises.training_step import FullEpoch, clipped, clipping_suspects
+from autograder.exercises.training_step import clipped
 from autograder.grading.compare import Suspect, close, expect_close, expect_floats, kind_of, multiple
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.problems import Batch, Loader, Problem, join, problems, uneven_sizes
@@ -176,7 +176,10 @@ WARMUP_COSINE = Exercise(
 
 @dataclass(frozen=True)
 class Clipping:
-    epoch: FullEpoch
+    run: Run
+    max_norm: float
+    scheduled: list[float]
+    scheduler: Any
     windows: list[list[Batch]]
 
 
@@ -191,7 +194,7 @@ def clipped_run(trial: Trial, problem: Problem, tightness: float) -> Clipping:
     with watch_loop(model, optimizer) as events:
         norms = trial.answer(model, given, problem.criterion, optimizer, scheduler, max_norm)
     run = Run(problem, start, joined, events, norms)
-    return Clipping(FullEpoch(run, max_norm, [], scheduled, scheduler), windows)
+    return Clipping(run, max_norm, scheduled, scheduler, windows)
 
 
 def clipped_runs(trial: Trial) -> list[Clipping]:
@@ -201,15 +204,23 @@ def clipped_runs(trial: Trial) -> list[Clipping]:
 
 
 def window_suspects(clipping: Clipping, update: Update) -> Iterator[Suspect]:
-    problem, limit = clipping.epoch.run.problem, clipping.epoch.max_norm
+    problem, limit = clipping.run.problem, clipping.max_norm
     window, got = clipping.windows[update.number - 1], update.step.gradient
-    yield from clipping_suspects(update, clipping.epoch)
+    raw, seen = update.gradient, f"The gradient at update {update.number} was"
+    yield "clip-misplaced", raw, f"{seen} {got.norm():.3g} long, above the limit of {limit:.3g}."
+    each = [clipped(part, limit) for part in raw.split([p.numel() for p in problem.twin.parameters()])]
+    for value, how in (
+        (raw * limit / raw.norm(), "within the limit, and was scaled up"),
+        (raw.clamp(-limit, limit), "clipped by its elements, one by one"),
+        (torch.cat(each), "clipped for each parameter on its own"),
+    ):
+        yield "wrong-clipping", value, f"{seen} {how}."
     samples = sum(len(x) for x, _ in window)
     parts = [problem.reference(update.step.before, batch)[1] * len(batch[0]) / samples for batch in window]
     partial_sum = torch.zeros_like(got)
     for part in parts:
         partial_sum = clipped(partial_sum, limit) + part
-    seen = f"The gradient at update {update.number} was clipped"
+    seen += " clipped"
     yield "clip-misplaced", clipped(partial_sum, limit), f"{seen} after each micro-batch, still unfinished."
     yield "clip-misplaced", partial_sum, f"{seen} before each backward pass, and not after the last."
     yield from weighting_suspects(problem, update.step.before, window)
@@ -220,17 +231,17 @@ def window_suspects(clipping: Clipping, update: Update) -> Iterator[Suspect]:
 @criterion("each window makes one update, in training mode", guard=True)
 def each_window_updates(trial: Trial) -> None:
     for clipping in trial.shared(clipped_runs):
-        expect_one_step_each(clipping.epoch.run)
-        expect_training_mode(clipping.epoch.run)
+        expect_one_step_each(clipping.run)
+        expect_training_mode(clipping.run)
 
 
 @criterion("each update uses its window's whole gradient, clipped once")
 def whole_gradient_is_clipped(trial: Trial) -> None:
     for clipping in trial.shared(clipped_runs):
-        run = clipping.epoch.run
+        run = clipping.run
         forbid(step_without_gradients(run.events))
         for update in run.updates:
-            got, expected = update.step.gradient, clipped(update.gradient, clipping.epoch.max_norm)
+            got, expected = update.step.gradient, clipped(update.gradient, clipping.max_norm)
             if update.number > 1 and not close(got, expected):
                 forbid(missing_zero_grad(run.events))
             what = f"The gradient at update {update.number}"
@@ -240,15 +251,14 @@ def whole_gradient_is_clipped(trial: Trial) -> None:
 @criterion("the scheduler steps once after each update")
 def schedule_counts_windows(trial: Trial) -> None:
     for clipping in trial.shared(clipped_runs):
-        epoch = clipping.epoch
-        expect_scheduler_steps(epoch.scheduler, len(epoch.run.updates), "updates")
-        expect_rates(epoch.run, epoch.scheduled, "built in updates")
+        expect_scheduler_steps(clipping.scheduler, len(clipping.run.updates), "updates")
+        expect_rates(clipping.run, clipping.scheduled, "built in updates")
 
 
 @criterion("it returns each update's norm before clipping, as a float")
 def norms_are_reported(trial: Trial) -> None:
     for clipping in trial.shared(clipped_runs):
-        run, limit = clipping.epoch.run, clipping.epoch.max_norm
+        run, limit = clipping.run, clipping.max_norm
         for update, norm in zip(run.updates, expect_floats(run.returned, len(run.batches)), strict=True):
             true = float(update.gradient.norm())
             seen = f"For update {update.number} you report {norm:.3g}, and the norm was {true:.3g}."
