@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autograder.doctor.watching import watch
     from autograder.exercises import grade
     from autograder.grading.devices import choose_device
     from autograder.grading.verdict import Verdict
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from autograder.study.help import hint, solution
 
 __version__ = "0.1.0"
-__all__ = ["Verdict", "check", "choose_device", "grade", "hidden_test", "hint", "solution", "status"]
+__all__ = ["Verdict", "check", "choose_device", "grade", "hidden_test", "hint", "solution", "status", "watch"]
 
 _HOMES = {
     "Verdict": "grading.verdict",
@@ -26,6 +27,7 @@ _HOMES = {
     "hint": "study.help",
     "solution": "study.help",
     "status": "study.contents",
+    "watch": "doctor.watching",
 }
 
 

@@ -7,3 +7,5 @@ from dataclasses import dataclass
 class Finding:
     mistake: str
     evidence: str
+    unless: str | None = None
+    """What would make the code right, where the events cannot tell a mistake from an intention."""

@@ -6,8 +6,8 @@ from autograder.probes.loop import Backward, Event, Step, only
 from autograder.rules import Finding
 
 
-def step_without_gradients(events: Sequence[Event]) -> Finding | None:
-    steps, passes = 0, list[Backward]()
+def step_without_gradients(events: Sequence[Event], earlier_steps: int = 0) -> Finding | None:
+    steps, passes = earlier_steps, list[Backward]()
     for event in events:
         if isinstance(event, Backward):
             passes.append(event)
@@ -26,8 +26,8 @@ def step_without_gradients(events: Sequence[Event]) -> Finding | None:
     return None
 
 
-def missing_zero_grad(events: Sequence[Event]) -> Finding | None:
-    steps, just_stepped = 0, False
+def missing_zero_grad(events: Sequence[Event], earlier_steps: int = 0) -> Finding | None:
+    steps, just_stepped = earlier_steps, False
     for event in events:
         if isinstance(event, Step):
             steps, just_stepped = steps + 1, True
@@ -52,3 +52,14 @@ def backward_under_autocast(events: Sequence[Event]) -> Finding | None:
     if any(backward.autocast for backward in only(Backward, events)):
         return Finding("backward-under-autocast", "Autocast was still on when `backward()` ran.")
     return None
+
+
+def unscaled_accumulation(weights: Sequence[float]) -> Finding | None:
+    """`weights` are the factors of the mean losses that one update added up."""
+    if len(weights) < 2 or any(weight != 1 for weight in weights):
+        return None
+    return Finding(
+        "unscaled-accumulation",
+        f"An update added up the gradients of {len(weights)} mean losses, none of them scaled down.",
+        unless="the learning rate and any clipping limit were chosen for the sum",
+    )

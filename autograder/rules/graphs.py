@@ -31,3 +31,14 @@ def unused_graph(events: Sequence[Event]) -> Finding | None:
         else "They did not pile up, but each raised the peak memory."
     )
     return Finding("graph-retained", f"Autograd recorded forward passes that no backward pass used. {cost}")
+
+
+def spent_graphs_kept(updates: Sequence[int]) -> Finding | None:
+    """`updates` are the earlier updates whose graphs are still alive.
+
+    A few names, such as the last loss and the best one, hold a few graphs for good, and do no harm.
+    """
+    kept = set(updates)
+    if len(kept) < 8 and not any({first + 1, first + 2, first + 3} <= kept for first in kept):
+        return None
+    return Finding("graph-retained", f"The graphs of {len(kept)} earlier updates were alive at once.")

@@ -1,0 +1,1 @@
+"""Watches any training code, and reports the silent mistakes that it saw."""

@@ -1,0 +1,88 @@
+"""Notes what each clipping call finds in `.grad`."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from autograder.doctor.places import Located, Place, here
+from autograder.doctor.tensors import holds_values, signature
+from autograder.doctor.updates import BackwardPass, Ledger, Update, Updates
+from autograder.probes.interception import Finish, Interceptor
+from autograder.rules.clipping import Clip, clip_misplaced
+
+
+class Clipping:
+    def __init__(self, calls: Interceptor, updates: Updates) -> None:
+        self._updates = updates
+        self._calls: defaultdict[Place, Counter[Clip]] = defaultdict(Counter)
+        self._last: dict[int, tuple[Place, BackwardPass]] = {}
+        self._clipped: set[int] = set()
+        self._serves: dict[Place, int] = {}
+        self._scale = math.nan
+        # The inner function gets a list, and is reached however `clip_grad_norm_` was imported.
+        calls.wrap(nn.utils.clip_grad, "_clip_grads_with_norm_", self._by_norm)
+        for owner in (nn.utils, nn.utils.clip_grad):
+            calls.wrap(owner, "clip_grad_value_", self._by_value)
+        updates.on_backward.append(self._backward)
+        updates.on_update.append(self._update)
+
+    def _by_norm(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Finish | None:
+        ids = set(map(id, [parameters] if isinstance(parameters, Tensor) else parameters))
+        ledgers = [ledger for ledger in self._updates.ledgers if ledger.ids & ids]
+        return self._clip(ledgers, float(max_norm)) if ledgers or not ids else None
+
+    def _by_value(self, parameters: Any, clip_value: float, *args: Any, **kwargs: Any) -> Finish | None:
+        return self._clip(self._updates.ledgers, float(clip_value))  # a generator must be left unread
+
+    def _clip(self, ledgers: list[Ledger], limit: float) -> Finish | None:
+        if not all(ledger.readable for ledger in ledgers):
+            return None
+        place, found = here(), {ledger: self._state(ledger, limit) for ledger in ledgers}
+        finish = self._updates.sanction(ledgers)
+        if limit >= 1e6:  # a way to measure the norm
+            return finish
+        states = found.values()
+        state = next((each for each in (Clip.READY, Clip.SCALED, Clip.SPENT) if each in states), Clip.EMPTY)
+        self._calls[place][state] += 1
+        for ledger in ledgers:
+            self._serves[place] = ledger.number
+            if found[ledger] is Clip.READY and ledger.passes:
+                self._last[ledger.number] = place, ledger.passes[-1]
+        return finish
+
+    def _state(self, ledger: Ledger, limit: float) -> Clip:
+        now = signature(ledger.parameters)
+        if not any(now):
+            return Clip.EMPTY
+        if not ledger.passes:
+            if now == ledger.after_update:
+                return Clip.SPENT
+            return Clip.READY if any(map(holds_values, ledger.parameters)) else Clip.EMPTY
+        scaled = ledger.passes[-1].scale is not None and not ledger.unscaled and now == ledger.after_backward
+        allowed_for = limit > 50 and limit >= self._scale / 100  # the limit may carry the factor too
+        return Clip.SCALED if scaled and self._scale > 1 and not allowed_for else Clip.READY
+
+    def _backward(self, backward: BackwardPass) -> None:
+        if backward.scale is not None and not math.isnan(backward.scale):
+            self._scale = backward.scale
+        for ledger in self._updates.ledgers if self._last else ():
+            place, clipped = self._last.get(ledger.number, (None, None))
+            if place and clipped and ledger.passes[-2:] == [clipped, backward]:
+                if clipped.place == backward.place:
+                    self._calls[place].update({Clip.READY: -1, Clip.PARTIAL: 1})
+                del self._last[ledger.number]
+
+    def _update(self, update: Update) -> None:
+        if self._last.pop(update.ledger.number, None) and len(self._clipped) < 1000:
+            self._clipped.add(update.ledger.number)
+
+    def findings(self, finished: bool) -> Iterator[Located]:
+        for place, calls in self._calls.items():
+            idle = calls[Clip.EMPTY] + calls[Clip.SPENT] == calls.total()
+            if idle and (self._updates.starved or self._serves.get(place) in self._clipped):
+                continue
+            if finding := clip_misplaced(calls):
+                yield finding, place

@@ -1,0 +1,87 @@
+"""Applies the rules on clearing, accumulation and loss scaling to each update."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from autograder.doctor.places import Located, Place
+from autograder.doctor.updates import Update, Updates
+from autograder.probes.loop import Backward, Event, Step
+from autograder.probes.precision import Precision
+from autograder.rules import Finding
+from autograder.rules.gradients import missing_zero_grad, step_without_gradients, unscaled_accumulation
+from autograder.rules.precision import fp16_without_scaler
+
+# The rules ask of a step only whether its gradient is all zeros, so one number stands in for it.
+_ZERO, _ONE = torch.zeros(1, device="cpu"), torch.ones(1, device="cpu")
+STEP = {False: Step(_ZERO, _ZERO, _ZERO, 0.0), True: Step(_ZERO, _ZERO, _ONE, 0.0)}
+
+
+class Gradients:
+    def __init__(self, updates: Updates) -> None:
+        self._updates = updates
+        self._first: dict[tuple[str, Place], Finding] = {}
+        self._counts: Counter[tuple[str, Place]] = Counter()
+        self._steps: Counter[Place] = Counter()
+        self._fed: set[Place] = set()
+        self._wiped: set[Place] = set()
+        updates.on_update.append(self._update)
+
+    def _add(self, finding: Finding | None, place: Place) -> None:
+        if finding is not None:
+            self._first.setdefault((finding.mistake, place), finding)
+            self._counts[finding.mistake, place] += 1
+
+    def _update(self, update: Update) -> None:
+        ledger, passes = update.ledger, update.passes
+        vanished = update.untouched and not update.has_values and not ledger.rescaled
+        events: list[Event] = [Backward(True, ledger.leftover, False, vanished)] if passes else []
+        self._steps[update.place] += 1
+        if update.has_values:
+            self._fed.add(update.place)
+        elif update.after_forward and any(p.requires_grad for p in ledger.parameters):
+            self._add(step_without_gradients([*events, STEP[False]], update.number - 1), update.place)
+            if passes and not vanished:
+                self._wiped.add(update.place)
+        self._updates.starved = not self._fed or bool(self._wiped - self._fed)
+        if not (passes and update.has_values):
+            return
+        place = passes[-1].place
+        self._add(missing_zero_grad([STEP[True], *events], update.number - 2) or _polluted(update), place)
+        by_hand = ledger.rescaled or not update.untouched
+        if not by_hand and not ledger.leftover:
+            weights = [each.weight for each in passes if each.of_mean and each.place == place]
+            self._add(unscaled_accumulation([weight for weight in weights if weight is not None]), place)
+        for backward in passes:
+            if backward.scale is None and backward.weight is not None:
+                forwards = [site.forward for site in backward.sites]
+                self._add(fp16_without_scaler(forwards, Precision(factors=[backward.weight])), backward.place)
+
+    def findings(self, finished: bool) -> Iterator[Located]:
+        for (mistake, place), finding in self._first.items():
+            if (count := self._counts[mistake, place]) < 2:
+                continue
+            if mistake == "step-without-gradients":
+                if count < self._steps[place] / 2 or (place in self._fed and place not in self._wiped):
+                    continue
+                if place not in self._wiped and self._fed:
+                    finding = replace(finding, unless="its parameters have no part in this loss")
+            if mistake in ("step-without-gradients", "missing-zero-grad"):
+                finding = replace(finding, evidence=f"{finding.evidence} That happened {count} times.")
+            yield finding, place
+
+
+def _polluted(update: Update) -> Finding | None:
+    """As in a GAN that clears the critic too early: the generator's loss is still in its gradient."""
+    last = update.passes[-1]
+    for earlier in update.passes:
+        if earlier.place != last.place and earlier.used_at is not None and earlier.used_at <= last.began_at:
+            return Finding(
+                "missing-zero-grad",
+                f"Update {update.number} also used the gradient from line {earlier.place.line}, "
+                "which had been computed for another optimizer's update.",
+                unless="these parameters are meant to learn from both losses",
+            )
+    return None

@@ -1,0 +1,258 @@
+"""Follows each call of a model: from where, in which mode, and what became of its graph."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autograder.doctor.places import NOWHERE, Place, caller, discards_result, place_of, users_frames
+from autograder.doctor.tensors import fingerprint, is_due, is_plain, tensors_in
+from autograder.probes.interception import RAISED, Finish, Interceptor
+from autograder.probes.loop import MODE_SENSITIVE, Forward, autocast_dtype
+from autograder.probes.loss_graph import PROBABILITIES, kind
+
+MOST_SITES = 2000
+MOST_FINGERPRINTS = 500
+NO_INPUT = torch.empty(0, device="cpu")
+
+
+@dataclass(eq=False)
+class Model:
+    """A module that the user's code calls directly."""
+
+    module: weakref.ref[nn.Module]
+    name: str
+    sites: dict[Any, "Site"] = field(default_factory=dict)
+    backpropagated: bool = False
+    feeds_another: bool = False
+    follows_another: bool = False
+    switched_on_by: CodeType | None = None
+    """The function that called `train()`, if no backward pass has come since."""
+    inputs: dict[Any, "Site"] = field(default_factory=dict)
+    """The fingerprints of what it evaluated since the last update."""
+    inputs_at: int = -1
+
+
+@dataclass(eq=False)
+class Site:
+    """All the passes of one model that share a call stack, a mode and a grad mode."""
+
+    model: Model
+    place: Place
+    grad_enabled: bool
+    training: bool
+    discarded: bool
+    deliberate: bool
+    first_update: int
+    forward: Forward = field(default_factory=lambda: Forward(NO_INPUT, None, 0))
+    """What the passes looked like, for the rules."""
+    has_dropout: bool = False
+    has_blank_statistics: bool = False
+    layers: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    passes: int = 0
+    last_update: int = -1
+    rounds: int = 0
+    """Passes with no update between them make one round."""
+    scored: bool = False
+    """Whether the host read a value after a pass, with no backward pass in between."""
+    repeating_rounds: set[int] = field(default_factory=set)
+    opening_input: Any = None
+    reopened: int = 0
+    """How many rounds began with the same input as the round before."""
+    graphs: "weakref.WeakSet[Graph]" = field(default_factory=weakref.WeakSet)
+
+
+class Graph:
+    """A hook on the last nodes of a pass. Only they hold it, so it lives as long as they do."""
+
+    def __init__(self, site: Site, reached: dict[Site, None]) -> None:
+        self.site, self.update, self.spent, self._reached = site, site.last_update, False, reached
+        site.graphs.add(self)
+
+    def __call__(self, gradients: object) -> None:
+        self.spent = self.site.forward.backpropagated = self.site.model.backpropagated = True
+        self._reached[self.site] = None
+
+
+def _depends_on_mode(layer: nn.Module) -> bool:
+    if isinstance(layer, MODE_SENSITIVE):
+        return bool(getattr(layer, "p", 0) or getattr(layer, "track_running_stats", False))
+    return isinstance(layer, nn.RNNBase | nn.MultiheadAttention) and layer.dropout > 0
+
+
+def _owner(module: nn.Module, frame: FrameType | None) -> nn.Module:
+    """After `model.forward(x)`, the layers' calls are the first that can be seen."""
+    while frame is not None and frame.f_code.co_name == "forward":
+        if isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            module = owner
+        frame = frame.f_back
+    return module
+
+
+def _is_probabilities(output: Tensor) -> bool:
+    if output.dim() < 2 or output.shape[-1] < 2 or not is_plain(output):
+        return False
+    values = output.detach().float()
+    return bool((values >= 0).all() and ((values.sum(-1) - 1).abs() < 1e-3).all())
+
+
+class Passes:
+    def __init__(self, calls: Interceptor, updates: Callable[[], int]) -> None:
+        self.sites: list[Site] = []
+        self.count = 0
+        self.reached: dict[Site, None] = {}
+        """The sites that a backward pass has run through, until someone clears this."""
+        self.depth = 0
+        self._updates = updates
+        self._models = WeakIdKeyDictionary()
+        self._unscored: dict[Site, None] = {}
+        self._ran: list[nn.Module] | None = None
+        self._dropouts: set[bool] = set()
+        self._last_output: tuple[weakref.ref[Tensor], Model] | None = None
+        calls.wrap(nn.Module, "__call__", self._call)
+        calls.wrap(nn.Module, "train", self._switch)
+        calls.wrap(nn.functional, "dropout", self._dropout)
+
+    def host_read(self) -> None:
+        for site in self._unscored:
+            site.scored = True
+        self._unscored.clear()
+
+    def backward_begins(self) -> None:
+        self._unscored.clear()
+        self.reached.clear()
+
+    def _switch(self, module: nn.Module, mode: bool = True) -> None:
+        if mode and (model := self._models.get(module)) is not None:
+            model.switched_on_by = caller().f_code
+
+    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> None:
+        if self._ran is not None and p > 0:
+            self._dropouts.add(bool(training))
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Finish | None:
+        if self.depth:
+            if self._ran is not None:
+                self._ran.append(module)
+            return None
+        if torch._C._functorch.peek_interpreter_stack() is not None or torch.jit.is_tracing():
+            return None
+        x = next(tensors_in((*args, *kwargs.values())), NO_INPUT)
+        if isinstance(module, nn.modules.loss._Loss) and not x.requires_grad:
+            self.host_read()
+        if (site := self._site(module)) is None:
+            return None
+        self._begin(site, x)
+        autocast = autocast_dtype(x.device) if x.device.type in ("cpu", "cuda", "mps", "xpu") else None
+        self._ran, self._dropouts = ([module] if is_due(site.passes) else None), set()
+        self.depth += 1
+
+        def finish(output: Any) -> None:
+            self.depth -= 1
+            ran, self._ran = self._ran, None
+            if output is RAISED:
+                return
+            outputs = list(tensors_in(output))
+            if ran is not None:
+                half = any(tensor.dtype == torch.float16 for tensor in outputs)
+                site.forward.autocast = torch.float16 if half else autocast
+                self._describe(site, ran, outputs)
+            self._end(site, x, outputs)
+
+        return finish
+
+    def _site(self, called: nn.Module) -> Site | None:
+        frame = caller()
+        module = _owner(called, frame)
+        if (model := self._models.get(module)) is None:
+            if next(module.parameters(), None) is None and not _depends_on_mode(module):
+                return None
+            inner = module._modules.get("_orig_mod", module)
+            model = self._models[module] = Model(weakref.ref(module), type(inner).__name__)
+        frames = list(islice(users_frames(), 8))
+        stack = tuple((each.f_code, each.f_lasti) for each in frames)
+        key = (tuple((id(code), at) for code, at in stack), id(called), torch.is_grad_enabled(), module.training)
+        if (site := model.sites.get(key)) is None and len(self.sites) < MOST_SITES:
+            outside = [each for each in frames if each.f_code.co_name != "forward"]
+            site = model.sites[key] = Site(
+                model,
+                place_of(outside[0]) if outside else NOWHERE,
+                torch.is_grad_enabled(),
+                module.training,
+                discarded=discards_result(frame),
+                deliberate=bool(outside) and model.switched_on_by is outside[0].f_code,
+                first_update=self._updates(),
+            )
+            self.sites.append(site)
+        return site
+
+    def _begin(self, site: Site, x: Tensor) -> None:
+        model, update = site.model, self._updates()
+        self.count += 1
+        site.passes += 1
+        site.rounds += site.last_update != update
+        site.last_update = update
+        if not site.forward.backpropagated:
+            site.forward.graphs_alive = max(site.forward.graphs_alive, len(site.graphs))
+        if self._last_output and self._last_output[0]() is x and self._last_output[1] is not model:
+            self._last_output[1].feeds_another = True
+        model.follows_another |= x.grad_fn is not None
+        for other in [each for each in self._unscored if each.model is model and each.place != site.place]:
+            del self._unscored[other]
+
+    def _describe(self, site: Site, ran: list[nn.Module], outputs: list[Tensor]) -> None:
+        called = ran[0]
+        if "_orig_mod" in called._modules or called._compiled_call_impl is not None:
+            ran = [*called.modules(), *ran]  # compiled layers make no calls
+            for output in outputs:
+                if kind(output.grad_fn) == "CompiledFunction" and _is_probabilities(output):
+                    output.grad_fn.metadata[PROBABILITIES] = True  # type: ignore[union-attr, index]
+        ran = list({id(layer): layer for layer in ran}.values())
+        site.layers = [weakref.ref(layer) for layer in ran if layer._parameters]
+        sensitive = [layer for layer in ran if _depends_on_mode(layer)]
+        names = {id(layer): name for name, layer in (site.model.module() or called).named_modules()}
+        modes: dict[bool, list[str]] = {True: [], False: []}
+        for layer in sensitive:
+            modes[layer.training].append(f"{type(layer).__name__} {names.get(id(layer), '')!r}")
+        for training in self._dropouts:
+            modes[training] = modes[training] or ["`F.dropout`"]
+        site.forward.training, site.forward.evaluating = modes[True], modes[False]
+        norms = [layer for layer in sensitive if isinstance(layer, nn.modules.batchnorm._NormBase)]
+        site.has_dropout = bool(self._dropouts) or len(norms) < len(sensitive)
+        if not site.training and site.grad_enabled:
+            site.has_blank_statistics = any(layer.num_batches_tracked == 0 for layer in norms)
+
+    def _end(self, site: Site, x: Tensor, outputs: list[Tensor]) -> None:
+        # A later in-place operation on a view drops the view's own node from the graph.
+        tracked = [t._base if t._base is not None and t._base.grad_fn else t for t in outputs if t.grad_fn]
+        if tracked:
+            site.forward.builds_graph = True
+            graph = Graph(site, self.reached)
+            for tensor in tracked:
+                tensor.grad_fn.register_prehook(graph)  # type: ignore[union-attr]
+        if outputs:
+            self._last_output = weakref.ref(outputs[0]), site.model
+        if site.forward.backpropagated:
+            site.model.switched_on_by = None
+            return
+        self._unscored[site] = None
+        if site.forward.training and site.passes <= MOST_FINGERPRINTS:
+            self._compare_input(site, fingerprint(x))
+
+    def _compare_input(self, site: Site, seen: Any) -> None:
+        model = site.model
+        if model.inputs_at != site.last_update:
+            model.inputs, model.inputs_at = {}, site.last_update
+        if site not in model.inputs.values():
+            site.reopened += seen is not None and seen == site.opening_input
+            site.opening_input = seen
+        if (earlier := model.inputs.get(seen)) is not None and seen is not None:
+            earlier.repeating_rounds.add(site.last_update)
+            site.repeating_rounds.add(site.last_update)
+        model.inputs[seen] = site

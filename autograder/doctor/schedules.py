@@ -1,0 +1,132 @@
+"""Follows each scheduler beside the updates of its optimizer."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+from autograder.doctor.epochs import Epochs
+from autograder.doctor.places import Located, Place, here
+from autograder.doctor.updates import Ledger, Update, Updates
+from autograder.probes.interception import RAISED, Finish, Interceptor
+from autograder.rules.schedules import Schedule, scheduler_misplaced
+
+MOST_SCHEDULERS = 64
+
+
+@dataclass(eq=False)
+class Followed:
+    scheduler: weakref.ref[Any]
+    optimizer: weakref.ref[Any]
+    run: Schedule
+    place: Place
+    early_steps: Counter[Place] = field(default_factory=Counter)
+    updates_at_step: int = 0
+    passes_at_step: int = 0
+    bypassed: bool = False
+    """Whether another optimizer has updated the same parameters since the last step."""
+    superseded: bool = False
+
+
+def _horizon(scheduler: Any) -> int | None:
+    lengths = (getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters"))
+    return next((length for length in lengths if isinstance(length, int)), None)
+
+
+def _group(optimizer: Any) -> dict[str, Any]:
+    """A wrapper shares this dictionary with the optimizer inside it."""
+    return optimizer.param_groups[0]
+
+
+class Schedules:
+    def __init__(self, calls: Interceptor, updates: Updates, epochs: Epochs) -> None:
+        self._updates = updates
+        self._followed: list[Followed] = []
+        self._inside = False
+        for kind in list(vars(lr_scheduler).values()):
+            if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler):
+                if "step" in vars(kind):
+                    calls.wrap(kind, "step", self._step)
+                if kind.__name__ in ("LRScheduler", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau"):
+                    calls.wrap(kind, "__init__", self._built)
+        updates.on_update.append(self._update)
+        epochs.on_epoch.append(self._epoch)
+
+    def _built(self, scheduler: Any, *args: Any, **kwargs: Any) -> Finish | None:
+        if self._inside:
+            return None
+        self._inside = True
+
+        def finish(result: Any) -> None:
+            self._inside = False
+            if result is not RAISED:
+                parts = getattr(scheduler, "_schedulers", ())
+                self._followed = [each for each in self._followed if each.scheduler() not in parts]
+                self._follow(scheduler)
+
+        return finish
+
+    def _follow(self, scheduler: Any) -> Followed:
+        followed = next((each for each in self._followed if each.scheduler() is scheduler), None)
+        if followed is None:
+            group = _group(scheduler.optimizer)
+            run = Schedule(type(scheduler).__name__, _horizon(scheduler), float(group.get("initial_lr", 0)))
+            followed = Followed(weakref.ref(scheduler), weakref.ref(scheduler.optimizer), run, here())
+            self._followed = [*self._followed[-MOST_SCHEDULERS:], followed]
+        return followed
+
+    def _ledger(self, optimizer: Any) -> Ledger | None:
+        first = id(_group(optimizer)["params"][0])
+        return next((ledger for ledger in self._updates.ledgers if first in ledger.ids), None)
+
+    def _step(self, scheduler: Any, *args: Any, **kwargs: Any) -> Finish | None:
+        if self._inside:
+            return None
+        followed, place = self._follow(scheduler), here()
+        run, ledger = followed.run, self._ledger(scheduler.optimizer)
+        passes = ledger.backward_passes if ledger else 0
+        if not (args or kwargs) or run.kind == "ReduceLROnPlateau":  # else it is told where it stands
+            if run.updates == 0 and not scheduler.optimizer.state and run.kind != "ReduceLROnPlateau":
+                followed.early_steps[place] += 1
+            run.leads |= run.updates > 0 and followed.early_steps[place] == 1
+            if run.updates == followed.updates_at_step:
+                run.for_another_optimizer += followed.bypassed
+                accumulating = ledger is not None and len(ledger.passes) > 0 and run.updates > 0
+                run.between_micro_batches += accumulating and passes > followed.passes_at_step
+        run.steps += 1
+        followed.place, followed.bypassed = place, False
+        followed.updates_at_step, followed.passes_at_step = run.updates, passes
+        for other in self._followed:
+            other.superseded |= other is not followed and other.optimizer() is scheduler.optimizer
+        self._inside = True
+
+        def finish(_: Any) -> None:
+            self._inside = False
+
+        return finish
+
+    def _update(self, update: Update) -> None:
+        for followed in self._followed:
+            optimizer = followed.optimizer()
+            if optimizer is None or update.optimizer is None or followed.scheduler() is None:
+                continue
+            if _group(optimizer) is _group(update.optimizer):
+                if update.after_forward:
+                    followed.run.add_update(float(_group(optimizer)["lr"]))
+            elif id(_group(optimizer)["params"][0]) in update.ledger.ids:
+                followed.bypassed = True
+
+    def _epoch(self) -> None:
+        for followed in self._followed:
+            if followed.scheduler() is not None:
+                followed.run.epochs += 1
+                followed.run.first_epoch = followed.run.first_epoch or followed.run.updates
+
+    def findings(self, finished: bool) -> Iterator[Located]:
+        for followed in self._followed:
+            # Where two schedulers share an optimizer, neither is expected to cover the whole run.
+            if finding := scheduler_misplaced(followed.run, finished and not followed.superseded):
+                yield finding, followed.place

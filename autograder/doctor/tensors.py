@@ -1,0 +1,50 @@
+"""Cheap readings of the user's tensors, none of which changes them or builds a graph."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Signature = list[tuple[int, int] | None]
+
+
+def tensors_in(value: Any, depth: int = 2) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | Mapping):
+        for entry in islice(value.values() if isinstance(value, Mapping) else value, 8):
+            yield from tensors_in(entry, depth - 1)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Reading a sharded tensor could start a collective, or touch memory that has been freed."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_nested:
+        return False
+    return tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > 0
+
+
+def fingerprint(tensor: Tensor) -> tuple[Any, ...] | None:
+    """Equal for equal tensors, and almost never for others."""
+    if not is_plain(tensor) or tensor.is_complex():
+        return None
+    values = tensor.detach().flatten()
+    values = values[:: len(values) // 65_536 + 1].cpu().double().nan_to_num(0, 0, 0)
+    return tensor.shape, float(values.sum()), float(values[::3].square().sum())
+
+
+def signature(parameters: Iterable[Tensor]) -> Signature:
+    """Changes when a `.grad` is replaced or written to, except through `.data`. It waits for no device."""
+    return [None if (grad := p.grad) is None else (id(grad), grad._version) for p in parameters]
+
+
+def holds_values(parameter: Tensor) -> bool:
+    if (grad := parameter.grad) is None:
+        return False
+    return bool((grad._values() if grad.is_sparse else grad).any())
+
+
+def is_due(count: int) -> bool:
+    """Whether a line's call with this number gets the close look: the first ones, and then a few."""
+    return count <= 8 or count % 61 == 0

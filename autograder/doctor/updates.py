@@ -1,0 +1,318 @@
+"""Follows what is in each optimizer's gradients, from the backward passes to the update that uses them."""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autograder.doctor.passes import Graph, Model, Passes, Site
+from autograder.doctor.places import Place, here
+from autograder.doctor.tensors import Signature, fingerprint, holds_values, is_due, signature, tensors_in
+from autograder.probes.interception import RAISED, Finish, Interceptor
+from autograder.probes.loss_graph import is_mean, kind, nodes_behind, peel_factors
+
+CLOSELY_WATCHED = 32
+"""After this many updates, a gradient that looks untouched is no longer read, which would stall a GPU."""
+MOST_PASSES = 256
+
+
+class Enough(BaseException):
+    """Ends the watched code once it has made the updates that were asked for."""
+
+
+@dataclass(eq=False)
+class BackwardPass:
+    place: Place
+    scale: float | None
+    """The scaler's factor, if the loss went through one. NaN if it was not read."""
+    weight: float | None = None
+    """What else the loss was multiplied by, if this pass was looked at closely."""
+    of_mean: bool = False
+    sites: list[Site] = field(default_factory=list)
+    used_at: int | None = None
+    """The number of the first update that used it."""
+    began_at: int = 0
+
+
+@dataclass(eq=False)
+class Ledger:
+    """The state of one optimizer's gradients, or of those that hand-written updates use."""
+
+    number: int
+    place: Place
+    parameters: list[Tensor] = field(default_factory=list)
+    """Smallest first, as those are the cheapest to read."""
+    ids: set[int] = field(default_factory=set)
+    updates: int = 0
+    backward_passes: int = 0
+    passes: list[BackwardPass] = field(default_factory=list)
+    """Those since the last update that are still in `.grad`."""
+    after_backward: Signature | None = None
+    after_update: Signature | None = None
+    leftover: bool = False
+    """Whether a pass was added to a gradient that an update had already used."""
+    unscaled: bool = False
+    rescaled: bool = False
+    """Whether the user's own code changed the gradients after the last pass."""
+    forwards_at_update: int = 0
+    _trains: dict[Model, bool] = field(default_factory=dict)
+
+    def hold(self, parameters: list[Tensor]) -> None:
+        if (ids := set(map(id, parameters))) != self.ids:
+            self.parameters = sorted(parameters, key=lambda p: 0 if nn.parameter.is_lazy(p) else p.numel())
+            self.ids, self._trains = ids, {}
+
+    @property
+    def readable(self) -> bool:
+        return all(type(p) in (Tensor, nn.Parameter) and p.is_leaf for p in self.parameters)
+
+    def trains(self, model: Model) -> bool:
+        if model not in self._trains:
+            module = model.module()
+            own = () if module is None else module.parameters()
+            self._trains[model] = any(id(p) in self.ids and p.grad is not None for p in own)
+        return self._trains[model]
+
+
+@dataclass(frozen=True)
+class Update:
+    ledger: Ledger
+    optimizer: Optimizer | None
+    number: int
+    place: Place
+    passes: list[BackwardPass]
+    has_values: bool
+    untouched: bool
+    """Whether the gradients are as the last backward pass left them."""
+    after_forward: bool
+
+
+class Updates:
+    def __init__(self, calls: Interceptor, limit: int | None) -> None:
+        self.count = self.optimizers = self.backward_passes = 0
+        self.starved = False
+        """Whether updates keep finding no gradients, so that training passes look like evaluation."""
+        self.on_graph: list[Callable[[BackwardPass, list[Any]], None]] = []
+        self.on_backward: list[Callable[[BackwardPass], None]] = []
+        self.on_update: list[Callable[[Update], None]] = []
+        self.on_optimizer: list[Callable[[Ledger], None]] = []
+        self.passes = Passes(calls, lambda: self.count)
+        self._calls, self._limit = calls, limit
+        self._ledgers = WeakIdKeyDictionary()
+        self._manual: Ledger | None = None
+        self._manual_weights: list[Any] = []
+        self._calls_from: dict[Place, int] = {}
+        self._bare: dict[Place, Site] = {}
+        self._scaled: tuple[weakref.ref[Tensor], weakref.ref[Any]] | None = None
+        self._in_backward = False
+        self._stepping: tuple[Optimizer, bool] | None = None
+        calls.wrap(torch.autograd, "backward", self._backward)
+        calls.wrap(torch.autograd, "grad", self._grad)
+        calls.wrap(Optimizer, "__init__", self._built)
+        calls.wrap(torch.amp.GradScaler, "scale", self._scale)
+        calls.wrap(torch.amp.GradScaler, "unscale_", self._unscale)
+        calls.wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        calls.enter_context(register_optimizer_step_pre_hook(calls.hook(self._before_step)))
+        calls.enter_context(register_optimizer_step_post_hook(calls.hook(self._after_step)))
+
+    @property
+    def ledgers(self) -> list[Ledger]:
+        return [*self._ledgers.values(), *([self._manual] if self._manual else [])]
+
+    def tell(self, listeners: list[Any], *event: Any) -> None:
+        for listener in listeners:
+            self._calls.safely(listener, *event)
+
+    def _ledger(self, optimizer: Optimizer) -> Ledger:
+        if new := (ledger := self._ledgers.get(optimizer)) is None:
+            self.optimizers += 1
+            ledger = self._ledgers[optimizer] = Ledger(self.optimizers, here())
+            self._manual = None
+        ledger.hold([p for group in optimizer.param_groups for p in group["params"]])
+        if new:
+            self.tell(self.on_optimizer, ledger)
+        return ledger
+
+    def _built(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Finish:
+        def finish(result: Any) -> None:
+            if result is not RAISED:
+                self._ledger(optimizer)
+
+        return finish
+
+    def _scale(self, scaler: Any, outputs: Any) -> Finish | None:
+        def finish(result: Any) -> None:
+            if isinstance(result, Tensor):
+                self._scaled = weakref.ref(result), weakref.ref(scaler)
+
+        return finish if scaler.is_enabled() else None
+
+    def _unscale(self, scaler: Any, optimizer: Any) -> Finish:
+        ids = {id(p) for group in optimizer.param_groups for p in group["params"]}  # it may be a wrapper
+        return self.sanction([ledger for ledger in self.ledgers if ledger.ids & ids], unscales=True)
+
+    def sanction(self, ledgers: list[Ledger], *, unscales: bool = False) -> Finish:
+        """Lets PyTorch's own functions change the gradients without that counting as the user's doing."""
+        for ledger in ledgers:
+            ledger.unscaled |= unscales
+            ledger.rescaled |= signature(ledger.parameters) != ledger.after_backward
+
+        def finish(_: Any) -> None:
+            for ledger in ledgers:
+                if ledger.passes:
+                    ledger.after_backward = signature(ledger.parameters)
+
+        return finish
+
+    def _scaler_step(self, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Finish:
+        before = self.count
+
+        def finish(result: Any) -> None:
+            if result is not RAISED and self.count == before and optimizer in self._ledgers:
+                self._update(self._ledger(optimizer), optimizer)  # skipped for an overflow
+                self._close(self._ledger(optimizer))
+
+        return finish
+
+    def _grad(self, *args: Any, **kwargs: Any) -> Finish:
+        self.passes.backward_begins()
+        self.passes.depth += 1  # checkpointed layers run again in there
+
+        def finish(_: Any) -> None:
+            self.passes.depth -= 1
+
+        return finish
+
+    def _backward(self, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Finish | None:
+        if self._in_backward:
+            return None
+        if self._manual:
+            self._notice_manual_update(self._manual)
+        losses = [tensor for tensor in tensors_in(tensors) if tensor.grad_fn is not None]
+        scaled = self._scaled is not None and any(self._scaled[0]() is loss for loss in losses)
+        backward = BackwardPass(here(), math.nan if scaled else None, began_at=self.count)
+        self._calls_from[backward.place] = calls = self._calls_from.get(backward.place, 0) + 1
+        nodes = []
+        if losses and (is_due(calls) or (self.count < 3 and calls < MOST_PASSES)):
+            nodes = self._read_loss(backward, losses, grad_tensors)
+        before = [(ledger, *self._look_before(ledger)) for ledger in self.ledgers if ledger.readable]
+        if losses and not self.passes.count:
+            self._follow_bare_graph(backward.place, losses[0])
+        self.passes.backward_begins()
+        self.passes.depth += 1
+        self._in_backward = True
+        if nodes:
+            self.tell(self.on_graph, backward, nodes)
+
+        def finish(result: Any) -> None:
+            self.passes.depth -= 1
+            self._in_backward = False
+            if result is RAISED:
+                return
+            self.backward_passes += 1
+            backward.sites = list(self.passes.reached)
+            for ledger, old, stale in before:
+                if (new := signature(ledger.parameters)) != old:
+                    ledger.leftover |= any(new[index] != old[index] for index in stale)
+                    ledger.after_backward, ledger.unscaled, ledger.rescaled = new, False, False
+                    ledger.backward_passes += 1
+                    ledger.passes = [*ledger.passes[-MOST_PASSES:], backward]
+            self.tell(self.on_backward, backward)
+
+        return finish
+
+    def _read_loss(self, backward: BackwardPass, losses: list[Tensor], gradient: Any) -> list[Any]:
+        loss, factors = peel_factors(losses[0].grad_fn)
+        if backward.scale is not None and factors:
+            backward.scale = factors.pop(0)
+        if gradient is None and len(losses) == 1:
+            backward.weight, backward.of_mean = math.prod(factors), is_mean(loss)
+        nodes = nodes_behind([each.grad_fn for each in losses])
+        if not self.optimizers:
+            self._manual = self._manual or Ledger(0, backward.place)
+            self._manual.hold([node.variable for node in nodes if kind(node) == "AccumulateGrad"])
+            self._manual_weights = [fingerprint(p) for p in self._manual.parameters[:3]]
+        return nodes
+
+    def _follow_bare_graph(self, place: Place, loss: Tensor) -> None:
+        """Code without modules has no forward pass to follow, so its loss stands in."""
+        if place not in self._bare:
+            model = Model(lambda: None, "the loss")  # type: ignore[arg-type]
+            self._bare[place] = Site(model, place, True, True, False, False, self.count)
+        self._bare[place].last_update = self.count
+        loss.grad_fn.register_prehook(Graph(self._bare[place], self.passes.reached))  # type: ignore[union-attr]
+
+    def _look_before(self, ledger: Ledger) -> tuple[Signature, list[int]]:
+        """The gradients' signature, and the positions of some that an earlier update has already used."""
+        old = signature(ledger.parameters)
+        settled = ledger.updates > CLOSELY_WATCHED and ledger.passes and not ledger.leftover
+        if settled and old == ledger.after_backward:
+            return old, []
+        present = islice((index for index, entry in enumerate(old) if entry), 4)
+        held = [index for index in present if holds_values(ledger.parameters[index])]
+        if not held:
+            ledger.passes, ledger.leftover = [], False
+        used = ledger.after_update
+        if ledger.passes or used is None or len(used) != len(old):
+            return old, []
+        return old, [index for index in held if used[index] and used[index][0] == old[index][0]]  # type: ignore[index]
+
+    def _notice_manual_update(self, ledger: Ledger) -> None:
+        weights = [fingerprint(p) for p in ledger.parameters[:3]]
+        if weights != self._manual_weights and ledger.passes:
+            self._manual_weights = weights
+            self._update(ledger, None)
+            self._close(ledger)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._in_backward:  # an update for each parameter, from a gradient hook
+            return
+        if self._stepping and self._stepping[1] and self._stepping[0] is not optimizer:
+            return  # a wrapper's inner optimizer
+        known = optimizer in self._ledgers
+        ledger = self._ledger(optimizer)
+        closure = any(map(callable, (*args[1:], *kwargs.values())))
+        again = self._stepping is not None and self._stepping[0] is optimizer and self._stepping[1]
+        self._stepping = optimizer, not closure
+        if not closure and not again:  # a closure computes the gradients inside `step()`
+            self._update(ledger, optimizer, known)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._stepping is None or self._stepping[0] is not optimizer:
+            return
+        counted, self._stepping = self._stepping[1], None
+        ledger = self._ledgers[optimizer]
+        if not counted:
+            self._update(ledger, optimizer)
+        self._close(ledger)
+
+    def _update(self, ledger: Ledger, optimizer: Optimizer | None, known: bool = True) -> None:
+        self.count += 1
+        ledger.updates += 1
+        has_values, untouched = True, False
+        if optimizer is not None and known and ledger.readable:
+            untouched = signature(ledger.parameters) == ledger.after_backward and bool(ledger.passes)
+            if not (untouched and ledger.updates > CLOSELY_WATCHED):
+                has_values = any(map(holds_values, ledger.parameters))
+        activity = self.passes.count + self.backward_passes
+        place = here() if optimizer else ledger.passes[-1].place
+        active = activity > ledger.forwards_at_update
+        ledger.forwards_at_update = activity
+        update = Update(ledger, optimizer, self.count, place, ledger.passes, has_values, untouched, active)
+        self.tell(self.on_update, update)
+        for backward in ledger.passes:
+            backward.used_at = backward.used_at or self.count
+
+    def _close(self, ledger: Ledger) -> None:
+        ledger.passes, ledger.leftover = [], False
+        ledger.after_update = signature(ledger.parameters) if ledger.readable else None
+        if self._limit is not None and self.count >= self._limit:
+            raise Enough

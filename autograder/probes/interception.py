@@ -1,0 +1,100 @@
+"""Lets observers see calls into PyTorch, without changing their arguments, results or exceptions.
+
+Functions are wrapped because the alternatives change a run: a `TorchFunctionMode` switches off the fast
+path of attention layers, and a global module hook makes `torch.compile` warn and trace differently.
+"""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from threading import get_ident
+from typing import Any
+
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_compiling
+
+Finish = Callable[[Any], None]
+Observer = Callable[..., Finish | None]
+"""Gets a call's arguments. It may return a function, which then gets the result, or `RAISED`."""
+
+RAISED = object()
+_INTERCEPTORS: "weakref.WeakSet[Interceptor]" = weakref.WeakSet()
+
+
+def _never_compile(function: Callable[..., Any]) -> None:
+    """Keep `torch.compile` from taking this function's frame for the user's. Its callees still compile."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+class Interceptor(ExitStack):
+    """Observers run only in the thread that made this. `close()` puts everything back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread: int | None = get_ident()
+        self.faults: dict[str, str] = {}
+        """The first exception of each observer that raised one. It never reaches the observed code."""
+        _INTERCEPTORS.add(self)
+        self.callback(setattr, self, "thread", None)
+
+    def safely(self, observer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread, self.thread = self.thread, None  # the observer's own calls are not observed
+        compiler = eval_frame.set_eval_frame(None)
+        try:
+            return observer(*args, **kwargs)
+        except Exception as error:
+            self.faults.setdefault(getattr(observer, "__qualname__", "an observer"), repr(error))
+            return None
+        finally:
+            eval_frame.set_eval_frame(compiler)
+            self.thread = thread
+
+    def observed(self, original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self.thread != get_ident():
+                return original(*args, **kwargs)
+            finish = self.safely(observer, *args, **kwargs)
+            if finish is None:
+                return original(*args, **kwargs)
+            result = RAISED
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                self.safely(finish, result)
+            return result
+
+        wrapper.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]  # for TorchScript
+        _never_compile(wrapper)
+        return wrapper
+
+    def wrap(self, owner: Any, name: str, observer: Observer) -> None:
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, self.observed(getattr(owner, name), observer))
+
+    def hook(self, observer: Callable[..., None]) -> Callable[..., None]:
+        """An observer in the form of one of PyTorch's own hooks."""
+
+        def call(*args: Any) -> None:
+            if not is_compiling() and self.thread == get_ident():
+                self.safely(observer, *args)
+
+        _never_compile(call)
+        return call
+
+
+def _fall_silent() -> None:
+    for interceptor in _INTERCEPTORS:
+        interceptor.thread = None
+
+
+_never_compile(Interceptor.safely)
+if hasattr(os, "register_at_fork"):  # a loader's forked workers inherit the wrappers
+    os.register_at_fork(after_in_child=_fall_silent)

@@ -1,0 +1,146 @@
+"""Reads from an autograd graph how its loss was computed, however the code that built it is written."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+RESHAPES = frozenset(
+    {"View", "UnsafeView", "ReshapeAlias", "Permute", "Transpose", "T", "Squeeze", "Unsqueeze"}
+    | {"Clone", "ToCopy", "Slice", "Select", "Index", "Alias"}
+)
+ELEMENTWISE_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+PROBABILITIES = "torch_patterns.probabilities"
+"""A key in the metadata of a node that hides its operations, but was seen to return probabilities."""
+NO_REDUCTION, MEAN = 0, 1
+
+
+@dataclass(frozen=True)
+class Squashed:
+    """A loss that expects logits or log-probabilities, and the function that its input came from."""
+
+    node: Any
+    loss: str
+    function: str
+
+
+@dataclass(frozen=True)
+class Spread:
+    """An operand of an element-wise loss, and the shape that broadcasting gave it."""
+
+    node: Any
+    shape: tuple[int, ...]
+    result: tuple[int, ...]
+    mutual: bool
+    """Whether the other operand is known to have been expanded too."""
+
+
+def kind(node: Any) -> str:
+    return "" if node is None else type(node).__name__.partition("Backward")[0]
+
+
+def nodes_behind(roots: list[Any], limit: int = 50_000) -> list[Any]:
+    nodes, seen = list(roots), set(roots)
+    for node in nodes:  # the list grows as it is read
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen and len(nodes) < limit:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def _operand(node: Any) -> Any:
+    return node.next_functions[0][0]
+
+
+def _source(node: Any) -> str:
+    source = _operand(node)
+    while kind(source) in RESHAPES:
+        source = _operand(source)
+    return "Softmax" if source is not None and PROBABILITIES in source.metadata else kind(source)
+
+
+def _shape(node: Any, output: int = 0) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
+
+
+def squashed_inputs(nodes: list[Any]) -> Iterator[Squashed]:
+    for node in nodes:
+        name = kind(node)
+        if name == "LogSoftmax":
+            loss = "cross-entropy"
+        elif name == "BinaryCrossEntropyWithLogits":
+            loss = "binary cross-entropy with logits"
+        elif name in ("NllLoss", "NllLoss2D") and node._saved_reduction != NO_REDUCTION:
+            loss = "negative log-likelihood"  # unreduced, it also serves to pick out probabilities
+        else:
+            continue
+        if (source := _source(node)) in ("Softmax", "Sigmoid"):
+            yield Squashed(node, loss, source.lower())
+
+
+def _saved(node: Any, name: str) -> Any:
+    """Reads a saved value without unpacking it, which would rerun a checkpointed segment."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    return getattr(node, f"_saved_{name}", None) if raw is None else raw.data
+
+
+def _tracked(node: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
+def _built_in_spread(node: Any) -> Iterator[Spread]:
+    if kind(expand := _operand(node)) == "Expand":
+        target = _saved(node, "target")
+        sizes = zip(target.shape, target.stride(), strict=True) if isinstance(target, Tensor) else ()
+        mutual = any(size > 1 and stride == 0 for size, stride in sizes)
+        yield Spread(node, _shape(*expand.next_functions[0]), _shape(expand), mutual)
+
+
+def _written_out_spread(reduction: Any) -> Iterator[Spread]:
+    """Covers `((a - b) ** 2).mean()`, the L1 loss, and `(losses * weights).mean()`."""
+    node = _operand(reduction)
+    if kind(node) in ("Pow", "Abs") or (kind(node) == "Mul" and len(set(node.next_functions)) == 1):
+        node = _operand(node)
+        if kind(node) != "Sub":
+            return
+    elif kind(node) != "Mul":
+        return
+    if len(edges := _tracked(node)) != 1:  # predictions against predictions: a pairwise loss
+        return
+    edge = edges[0][0].next_functions[0] if kind(edges[0][0]) == "Expand" else edges[0]
+    shape = _shape(*edge)
+    if kind(node) == "Mul":
+        weights = _saved(node, "other" if _operand(node) is not None else "self")
+        if not isinstance(weights, Tensor) or weights.numel() != math.prod(shape):
+            return
+    if kind(edge[0]) != "Unsqueeze":  # an axis that was added by hand is there to be broadcast
+        yield Spread(node, shape, _shape(node), mutual=False)
+
+
+def spread_operands(nodes: list[Any]) -> Iterator[Spread]:
+    for node in nodes:
+        if kind(node) in ELEMENTWISE_LOSSES:
+            yield from _built_in_spread(node)
+        elif kind(node) in ("Mean", "Sum") and not _shape(node):
+            yield from _written_out_spread(node)
+
+
+def peel_factors(node: Any) -> tuple[Any, list[float]]:
+    """The loss behind the constants that it was multiplied or divided by, and those, outermost first."""
+    factors = []
+    while kind(node) in ("Mul", "Div") and len(edges := _tracked(node)) == 1:
+        constant = _saved(node, "other" if _operand(node) is not None else "self")
+        if not isinstance(constant, int | float) and not (isinstance(constant, Tensor) and constant.numel() == 1):
+            break
+        factors.append(float(constant) if kind(node) == "Mul" else 1 / (float(constant) or math.nan))
+        node = edges[0][0]
+    return node, factors
+
+
+def is_mean(node: Any, depth: int = 4) -> bool:
+    if kind(node) == "Add" and depth:
+        return any(is_mean(term, depth - 1) for term, _ in _tracked(node))
+    return kind(node) == "Mean" or getattr(node, "_saved_reduction", None) == MEAN

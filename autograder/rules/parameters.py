@@ -1,0 +1,28 @@
+"""The rule on parameters that take part in training, and never change."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from autograder.rules import Finding
+
+
+class Neglect(Enum):
+    UNREGISTERED = "The model uses them without having registered them, so `parameters()` leaves them out."
+    REBUILT = "They are made anew in each forward pass."
+    REPLACED = "The optimizer holds other parameters, which the model does not use."
+    THAWED = "They were unfrozen after the optimizer was built, and never added to it."
+    NEVER_STEPPED = "Their optimizer never stepped."
+    FORGOTTEN = "They get gradients, and are in no optimizer."
+    LEFT_OUT = "They get gradients, but the optimizer was given only other parameters."
+    CUT_OFF = "Their layers run and they are in the optimizer, but no gradient ever reached them."
+
+
+INTENTIONS = {
+    Neglect.LEFT_OUT: "they are meant to stay fixed; `requires_grad_(False)` says so, and saves their gradients",
+    Neglect.CUT_OFF: "the graph is cut there on purpose, or their output is not meant to be in the loss",
+}
+
+
+def untrained_parameters(names: Sequence[str], why: Neglect) -> Finding:
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return Finding("untrained-parameters", f"Never updated: {listed}. {why.value}", INTENTIONS.get(why))
