@@ -45,7 +45,9 @@ def _holder() -> tuple[str, Place] | None:
         numbers = {line for _, _, line in frame.f_code.co_lines() if line}
         nearest = sorted(numbers, key=lambda number: abs(number - frame.f_lineno))
         for name, value in list(frame.f_locals.items()):
-            grows = re.compile(rf"\s*{re.escape(name)}\b\S*( *\+=|\.(append|extend|update|add)\(| = {re.escape(name)}\b)")
+            grows = re.compile(
+                rf"\s*{re.escape(name)}\b\S*( *\+=|\.(append|extend|update|add)\(| = {re.escape(name)}\b)"
+            )
             line = next((number for number in nearest if grows.match(linecache.getline(file, number))), None)
             if line is not None and _gathers_graphs(value):
                 return name, Place(file, line)
@@ -72,7 +74,10 @@ class Graphs:
             if (finding := self._kept(site)) is None:
                 self._false_alarms += 1
             elif holder := _holder():
-                self._found = replace(finding, evidence=f"{finding.evidence} `{holder[0]}` holds them."), holder[1]
+                self._found = (
+                    replace(finding, evidence=f"{finding.evidence} `{holder[0]}` holds them."),
+                    holder[1],
+                )
             else:
                 self._found = finding, site.place
             return

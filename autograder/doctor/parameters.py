@@ -94,7 +94,8 @@ class Parameters:
         unused = [
             ledger
             for ledger in ledgers
-            if ledger.updates and any(id(p) not in in_use and p not in self._reached for p in ledger.parameters)
+            if ledger.updates
+            and any(id(p) not in in_use and p not in self._reached for p in ledger.parameters)
         ]
         for site, module in sites:
             for name, parameter in module.named_parameters():

@@ -177,7 +177,12 @@ class Passes:
             model = self._models[module] = Model(weakref.ref(module), type(inner).__name__)
         frames = list(islice(users_frames(), 8))
         stack = tuple((each.f_code, each.f_lasti) for each in frames)
-        key = (tuple((id(code), at) for code, at in stack), id(called), torch.is_grad_enabled(), module.training)
+        key = (
+            tuple((id(code), at) for code, at in stack),
+            id(called),
+            torch.is_grad_enabled(),
+            module.training,
+        )
         if (site := model.sites.get(key)) is None and len(self.sites) < MOST_SITES:
             outside = [each for each in frames if each.f_code.co_name != "forward"]
             site = model.sites[key] = Site(

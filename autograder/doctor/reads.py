@@ -46,14 +46,19 @@ class Reads:
             frame = frame.f_back
         if frame.f_globals.get("__name__", "").startswith(("torch.", "autograder.probes.")):
             return
-        if frame.f_code.co_name in ("__getitem__", "__iter__", "__len__") or "collate" in frame.f_code.co_name:
+        if (
+            frame.f_code.co_name in ("__getitem__", "__iter__", "__len__")
+            or "collate" in frame.f_code.co_name
+        ):
             return
         if how != WAYS["__bool__"] and not self._updates.passes.depth:
             self._updates.passes.host_read()
         if self._rounds >= COUNTED_UPDATES or not is_users(frame.f_code.co_filename):
             return
         place = place_of(frame)
-        on_host = tensor.device.type == "cpu" and (self._on_gpu or DRAWS_A_NUMBER.search(linecache.getline(*place)))
+        on_host = tensor.device.type == "cpu" and (
+            self._on_gpu or DRAWS_A_NUMBER.search(linecache.getline(*place))
+        )
         if not on_host:
             sync = Sync(how, *place, f"line {place.line}", self._rounds)
             self._syncs.setdefault((place, self._rounds), sync)

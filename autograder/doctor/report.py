@@ -93,5 +93,7 @@ class Report:
         summary += f" ({self.silenced} silenced)." if self.silenced else "."
         if not self.updates and not self.passes:
             summary += " It saw no model run, so it checked nothing."
-        faults = [f"doctor: a check failed and may have missed something: {n}: {e}" for n, e in self.faults.items()]
+        faults = [
+            f"doctor: a check failed and may have missed something: {n}: {e}" for n, e in self.faults.items()
+        ]
         return "\n\n".join([*map(str, self.findings), *faults, summary])

@@ -71,7 +71,9 @@ class Resumes:
         self._stateful |= _has_state(optimizer)
         if optimizer in self._first_updates:
             place, had_state = self._first_updates.pop(optimizer)
-            if finding := resumed_without_optimizer(type(optimizer).__name__, had_state, _has_state(optimizer)):
+            if finding := resumed_without_optimizer(
+                type(optimizer).__name__, had_state, _has_state(optimizer)
+            ):
                 self._resume = self._resume or (finding, place)
 
     def findings(self, finished: bool) -> Iterator[Located]:

@@ -133,7 +133,9 @@ def peel_factors(node: Any) -> tuple[Any, list[float]]:
     factors = []
     while kind(node) in ("Mul", "Div") and len(edges := _tracked(node)) == 1:
         constant = _saved(node, "other" if _operand(node) is not None else "self")
-        if not isinstance(constant, int | float) and not (isinstance(constant, Tensor) and constant.numel() == 1):
+        if not isinstance(constant, int | float) and not (
+            isinstance(constant, Tensor) and constant.numel() == 1
+        ):
             break
         factors.append(float(constant) if kind(node) == "Mul" else 1 / (float(constant) or math.nan))
         node = edges[0][0]

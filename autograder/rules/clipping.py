@@ -24,6 +24,6 @@ def clip_misplaced(calls: Counter[Clip]) -> Finding | None:
         found = max(Clip.EMPTY, Clip.SPENT, key=calls.__getitem__)
     else:
         found = max(Clip.SCALED, Clip.PARTIAL, key=calls.__getitem__)
-    if idle < total and calls[found] < max(2, total / 3) or total < 2:
+    if (idle < total and calls[found] < max(2, total / 3)) or total < 2:
         return None
     return Finding("clip-misplaced", f"In {calls[found]} of {total} calls, clipping found {found.value}.")

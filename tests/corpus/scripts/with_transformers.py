@@ -1,0 +1,26 @@
+"""A correct run of the Hugging Face Trainer, and its resumption."""
+
+import torch
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+
+config = BertConfig(
+    vocab_size=30, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
+)
+samples = [{"input_ids": torch.randint(1, 30, (8,)), "labels": number % 2} for number in range(56)]
+settings = TrainingArguments(
+    "run",
+    num_train_epochs=4,
+    per_device_train_batch_size=8,
+    gradient_accumulation_steps=2,
+    warmup_steps=3,
+    eval_strategy="epoch",
+    save_strategy="epoch",
+    logging_steps=2,
+    report_to=[],
+    use_cpu=True,
+)
+for checkpoint in (None, "run/checkpoint-4"):
+    trainer = Trainer(
+        BertForSequenceClassification(config), settings, train_dataset=samples, eval_dataset=samples
+    )
+    trainer.train(resume_from_checkpoint=checkpoint)

@@ -1,0 +1,185 @@
+"""The doctor on the corpus, in this process."""
+
+import gc
+import inspect
+import tracemalloc
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import autograder
+from autograder.doctor import gradients
+from tests.corpus import (
+    CORRECT,
+    FAULTY,
+    accuracy,
+    batches,
+    data,
+    loader,
+    loss_of,
+    mistakes,
+    net,
+    train,
+    update,
+    with_sgd,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+CASES = {str(case): case for case in FAULTY}
+
+
+def examined(run, *arguments, **options):
+    torch.manual_seed(0)
+    with autograder.watch(quiet=True, **options) as report:
+        run(*arguments)
+    assert report.faults == {}
+    return report
+
+
+def found(report, allowed=()):
+    return [(f.mistake, f.level) for f in report.findings if f.level == "error" or f.mistake not in allowed]
+
+
+@pytest.mark.parametrize("case", FAULTY, ids=str)
+def test_mistake_gives_one_finding_and_its_twin_none(case):
+    report = examined(case.run, True)
+    assert found(report, case.notes) == [(case.mistake, case.level)], str(report)
+    assert "Lesson: " in str(report)
+    if "# here" in inspect.getsource(case.run):
+        assert report.findings[0].code.endswith("# here"), str(report)
+    twin = examined(case.run, False)
+    assert found(twin, case.notes) == [], str(twin)
+
+
+@pytest.mark.parametrize("case", CORRECT, ids=str)
+def test_look_alike_gets_no_error(case):
+    report = examined(case.run)
+    assert found(report, case.notes) == [], str(report)
+
+
+def test_corpus_covers_fifteen_mistakes():
+    assert len({case.mistake for case in FAULTY}) == 15
+
+
+@pytest.mark.parametrize("case", FAULTY + CORRECT, ids=str)
+def test_run_is_the_same_bit_for_bit(case):
+    def trace():
+        torch.manual_seed(0)
+        weights = []
+
+        def record(optimizer, *_):
+            weights.extend(p.detach().clone() for p in optimizer.param_groups[0]["params"])
+
+        with register_optimizer_step_post_hook(record):
+            case.run(*[True] * bool(case.mistake))
+        return [each.numpy().tobytes() for each in (*weights, torch.get_rng_state())]
+
+    with autograder.watch(quiet=True):
+        watched = trace()
+    assert watched == trace()
+
+
+def test_everything_is_put_back():
+    def state():
+        owners = (nn.Module, torch.Tensor, torch.autograd, nn.functional, torch.optim.Optimizer)
+        return (
+            [dict(vars(owner)) for owner in owners],
+            torch.is_anomaly_enabled(),
+            torch.is_anomaly_check_nan_enabled(),
+        )
+
+    train(*with_sgd(net()))
+    before = state()
+    assert examined(CASES["model_ends_in_softmax"].run, True, steps=1).updates == 1
+    assert state() == before
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_reports_after_an_exception(error, capsys):
+    with pytest.raises(error), autograder.watch():
+        CASES["never_clears"].run(True)
+        raise error
+    assert "[missing-zero-grad]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("steps", [1, 3, 9])
+def test_ending_early_raises_no_false_error(steps):
+    for case in FAULTY:
+        assert examined(case.run, False, steps=steps).errors == [], str(case)
+    for case in CORRECT:
+        assert examined(case.run, steps=steps).errors == [], str(case)
+
+
+def test_objects_may_be_older_than_the_watch():
+    model, optimizer = with_sgd(net(nn.Dropout()))
+    assert found(examined(train, model, optimizer)) == []
+    assert found(examined(train, model.eval(), optimizer)) == [("train-in-eval-mode", "error")]
+
+
+def test_silencing():
+    def commented():
+        model, optimizer = with_sgd(net())
+        for x, y in batches():
+            loss = loss_of(model, x, y)
+            loss.backward()  # doctor: ignore[loss-broadcast]
+            optimizer.step()
+            loss.item()  # doctor: ignore
+
+    assert found(examined(commented)) == [("missing-zero-grad", "error")]
+    report = examined(commented, ignore=["missing-zero-grad"])
+    assert (report.findings, report.silenced) == ([], 2)
+    with pytest.raises(ValueError, match="no mistake 'typo'"):
+        examined(commented, ignore=["typo"])
+
+
+def test_fault_in_a_rule_stops_nothing(monkeypatch):
+    monkeypatch.setattr(gradients, "missing_zero_grad", lambda *_: 1 / 0)
+    with autograder.watch(quiet=True) as report:
+        CASES["model_ends_in_softmax"].run(True)
+    assert report.updates == 16 and len(report.errors) == 1
+    assert "ZeroDivisionError" in str(report)
+
+
+@pytest.mark.parametrize("how", ["module", "in place", "function"])
+def test_compiled_code_gets_the_same_graphs(how):
+    def run():
+        torch.compiler.reset()
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(len(graph.graph.nodes))
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        model, optimizer = with_sgd(mistakes.Stack())
+        model.head = nn.Sequential(nn.Dropout(), model.head, nn.Softmax(1))
+        if how == "in place":
+            model.compile(backend=backend, fullgraph=True)
+        target = (lambda x: model(x)) if how == "function" else model
+        compiled = model if how == "in place" else torch.compile(target, backend=backend, fullgraph=True)
+        train(compiled, optimizer)
+        accuracy(compiled, loader())
+        results.append((graphs, [p.tolist() for p in model.parameters()]))
+
+    results = []
+    torch.manual_seed(0)
+    run()
+    report = examined(run)
+    assert results[0] == results[1]
+    seen = {mistake for mistake, _ in found(report)}
+    assert seen == (set() if how == "function" else {"softmax-before-cross-entropy", "eval-in-train-mode"})
+
+
+def test_memory_is_flat():
+    (model, optimizer), (x, y), sizes = with_sgd(net(nn.Dropout())), data(), []
+    with autograder.watch(quiet=True):
+        tracemalloc.start()
+        for _ in range(2):
+            for _ in range(300):
+                update(optimizer, loss := loss_of(model, x, y))
+                loss.item()
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 8000
