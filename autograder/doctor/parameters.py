@@ -33,10 +33,9 @@ class Suspect:
 
 def _hidden(site: Site, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The tensors that a model uses or holds, registered or not."""
-    for number, reference in enumerate(site.layers):
-        if (layer := reference()) is not None:
-            for name, parameter in layer.named_parameters(recurse=False):
-                yield f"the {name} of layer {number} ({type(layer).__name__})", parameter
+    for name, reference in site.used.items():
+        if (parameter := reference()) is not None:
+            yield name, parameter
     for layer in module.modules():
         for name, value in vars(layer).items():
             if not name.startswith("_"):
@@ -145,8 +144,7 @@ class Parameters:
             module = site.model.module()
             if module is None or not (site.training and site.last_update == self._updates.count):
                 continue
-            layers = [layer for reference in site.layers if (layer := reference()) is not None]
-            ran = {id(p) for layer in layers for p in layer.parameters(recurse=False)}
+            ran = {id(reference()) for reference in site.used.values()}
             for name, p in module.named_parameters() if site.grad_enabled else ():
                 if id(p) in ran and p.requires_grad and p in self._stepped and p not in self._reached:
                     self._suspect(site.model, f"`{name}`", p, Neglect.CUT_OFF, site.place)

@@ -19,6 +19,7 @@ from autograder.probes.loss_graph import PROBABILITIES, kind
 
 MOST_SITES = 2000
 MOST_FINGERPRINTS = 500
+MOST_PHASES = 100
 NO_INPUT = torch.empty(0, device="cpu")
 
 
@@ -54,7 +55,9 @@ class Site:
     """What the passes looked like, for the rules."""
     has_dropout: bool = False
     has_blank_statistics: bool = False
-    layers: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    used: dict[str, weakref.ref[Tensor]] = field(default_factory=dict)
+    """The parameters of the layers that ran, registered or not, by a description."""
+    trainable: int = -1
     passes: int = 0
     last_update: int = -1
     rounds: int = 0
@@ -108,6 +111,8 @@ class Passes:
         self.count = 0
         self.reached: dict[Site, None] = {}
         """The sites that a backward pass has run through, until someone clears this."""
+        self.phase = 0
+        """Goes up when training starts from a new place, or layers are frozen or unfrozen."""
         self.depth = 0
         self._updates = updates
         self._models = WeakIdKeyDictionary()
@@ -176,13 +181,8 @@ class Passes:
             inner = module._modules.get("_orig_mod", module)
             model = self._models[module] = Model(weakref.ref(module), type(inner).__name__)
         frames = list(islice(users_frames(), 8))
-        stack = tuple((each.f_code, each.f_lasti) for each in frames)
-        key = (
-            tuple((id(code), at) for code, at in stack),
-            id(called),
-            torch.is_grad_enabled(),
-            module.training,
-        )
+        stack = tuple((id(each.f_code), each.f_lineno) for each in frames)
+        key = stack, id(called), torch.is_grad_enabled(), module.training
         if (site := model.sites.get(key)) is None and len(self.sites) < MOST_SITES:
             outside = [each for each in frames if each.f_code.co_name != "forward"]
             site = model.sites[key] = Site(
@@ -201,6 +201,10 @@ class Passes:
         model, update = site.model, self._updates()
         self.count += 1
         site.passes += 1
+        if site.grad_enabled and site.passes > 1:
+            trainable = sum((p := each()) is not None and p.requires_grad for each in site.used.values())
+            self.phase += trainable != site.trainable and self.phase < MOST_PHASES
+            site.trainable = trainable
         site.rounds += site.last_update != update
         site.last_update = update
         if not site.forward.backpropagated:
@@ -219,9 +223,15 @@ class Passes:
                 if kind(output.grad_fn) == "CompiledFunction" and _is_probabilities(output):
                     output.grad_fn.metadata[PROBABILITIES] = True  # type: ignore[union-attr, index]
         ran = list({id(layer): layer for layer in ran}.values())
-        site.layers = [weakref.ref(layer) for layer in ran if layer._parameters]
+        site.used = {
+            f"the {name} of {type(layer).__name__} {number}": weakref.ref(parameter)
+            for number, layer in enumerate((layer for layer in ran if layer._parameters), 1)
+            for name, parameter in layer.named_parameters(recurse=False)
+        }
         sensitive = [layer for layer in ran if _depends_on_mode(layer)]
-        names = {id(layer): name for name, layer in (site.model.module() or called).named_modules()}
+        root = site.model.module()
+        layers = (called if root is None else root).named_modules()
+        names = {id(layer): name.removeprefix("_orig_mod.") for name, layer in layers}
         modes: dict[bool, list[str]] = {True: [], False: []}
         for layer in sensitive:
             modes[layer.training].append(f"{type(layer).__name__} {names.get(id(layer), '')!r}")

@@ -110,6 +110,7 @@ class Updates:
         self._manual: Ledger | None = None
         self._manual_weights: list[Any] = []
         self._calls_from: dict[Place, int] = {}
+        self._phase = 0
         self._bare: dict[Place, Site] = {}
         self._scaled: tuple[weakref.ref[Tensor], weakref.ref[Any]] | None = None
         self._in_backward = False
@@ -199,6 +200,8 @@ class Updates:
         losses = [tensor for tensor in tensors_in(tensors) if tensor.grad_fn is not None]
         scaled = self._scaled is not None and any(self._scaled[0]() is loss for loss in losses)
         backward = BackwardPass(here(), math.nan if scaled else None, began_at=self.count)
+        if self._phase != self.passes.phase:
+            self._phase, self._calls_from = self.passes.phase, {}
         self._calls_from[backward.place] = calls = self._calls_from.get(backward.place, 0) + 1
         nodes = []
         if losses and (is_due(calls) or (self.count < 3 and calls < MOST_PASSES)):

@@ -18,7 +18,7 @@ class Neglect(Enum):
 
 
 INTENTIONS = {
-    Neglect.LEFT_OUT: "they are meant to stay fixed; `requires_grad_(False)` says so, and saves their gradients",
+    Neglect.LEFT_OUT: "they are meant to stay fixed, which `requires_grad_(False)` does more cheaply",
     Neglect.CUT_OFF: "the graph is cut there on purpose, or their output is not meant to be in the loss",
 }
 

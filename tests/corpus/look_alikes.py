@@ -1,6 +1,5 @@
 """Correct training code that a careless rule would take for a mistake."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import nn
