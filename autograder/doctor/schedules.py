@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,9 @@ class Followed:
     optimizer: weakref.ref[Any]
     run: Schedule
     place: Place
+    built_at: int
+    factor: Callable[[int], float] | None
+    """A LambdaLR's function."""
     early_steps: Counter[Place] = field(default_factory=Counter)
     updates_at_step: int = 0
     passes_at_step: int = 0
@@ -34,6 +37,13 @@ class Followed:
 def _horizon(scheduler: Any) -> int | None:
     lengths = (getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters"))
     return next((length for length in lengths if isinstance(length, int)), None)
+
+
+def _ends_at(factor: Callable[[int], float], step: int) -> bool:
+    try:
+        return bool(factor(step) < 1e-8 and factor(int(0.9 * step)) > 1e-3)
+    except Exception:  # the user's function need not be defined that far
+        return False
 
 
 def _group(optimizer: Any) -> dict[str, Any]:
@@ -74,7 +84,9 @@ class Schedules:
         if followed is None:
             group = _group(scheduler.optimizer)
             run = Schedule(type(scheduler).__name__, _horizon(scheduler), float(group.get("initial_lr", 0)))
-            followed = Followed(weakref.ref(scheduler), weakref.ref(scheduler.optimizer), run, here())
+            factor = scheduler.lr_lambdas[0] if isinstance(scheduler, lr_scheduler.LambdaLR) else None
+            references = weakref.ref(scheduler), weakref.ref(scheduler.optimizer)
+            followed = Followed(*references, run, here(), self._updates.count, factor)
             self._followed = [*self._followed[-MOST_SCHEDULERS:], followed]
         return followed
 
@@ -89,7 +101,8 @@ class Schedules:
         run, ledger = followed.run, self._ledger(scheduler.optimizer)
         passes = ledger.backward_passes if ledger else 0
         if not (args or kwargs) or run.kind == "ReduceLROnPlateau":  # else it is told where it stands
-            if run.updates == 0 and not scheduler.optimizer.state and run.kind != "ReduceLROnPlateau":
+            fresh = self._updates.count == followed.built_at and not scheduler.optimizer.state
+            if fresh and run.kind != "ReduceLROnPlateau":
                 followed.early_steps[place] += 1
             run.leads |= run.updates > 0 and followed.early_steps[place] == 1
             if run.updates == followed.updates_at_step:
@@ -127,6 +140,9 @@ class Schedules:
 
     def findings(self, finished: bool) -> Iterator[Located]:
         for followed in self._followed:
+            run = followed.run
+            if finished and followed.factor and 0 < 3 * run.steps <= run.updates:
+                run.horizon = run.updates if _ends_at(followed.factor, run.updates) else None
             # Where two schedulers share an optimizer, neither is expected to cover the whole run.
             if finding := scheduler_misplaced(followed.run, finished and not followed.superseded):
                 yield finding, followed.place

@@ -527,6 +527,11 @@ def warm_up_each_epoch(wrong):
 
 
 @faulty("scheduler-misplaced")
+def linear_decay_each_epoch(wrong):
+    scheduling(lambda o: lr_scheduler.LambdaLR(o, lambda n: 1 - n / 40), "epoch" if wrong else "batch")
+
+
+@faulty("scheduler-misplaced")
 def never_scheduled(wrong):
     scheduling(lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), None if wrong else "epoch")
 
