@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import sys
 import tracemalloc
 
 import pytest
@@ -180,6 +181,7 @@ def test_memory_is_flat():
                 update(optimizer, loss := loss_of(model, x, y))
                 loss.item()
             gc.collect()
+            sys._clear_type_cache()  # it keeps up to 4,096 names alive
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 8000
