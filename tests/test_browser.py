@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from nbgrader.api import Gradebook
 
 from autograder.runner.processes import kill_descendants
 from tests.submissions import FIRST, LESSON, NAME, Work, command, save
@@ -171,8 +172,9 @@ def test_the_formgrader_autogrades_and_shows_our_results(page, tmp_path):
     assert command("class", "grade", taught).returncode == 0
     save(taught / "submitted" / "button" / LESSON.name / NAME, Work.solved(path=released))
     with jupyter(tmp_path, taught, "jupyterlab", "--allow-root") as address:
-        base, token = address.partition("/lab")[0], address.partition("?")[2]
-        page.goto(f"{base}/formgrader/manage_submissions/{LESSON.name}?{token}")
+        base = address.partition("/lab")[0]
+        page.goto(address, wait_until="commit")  # which signs in
+        page.goto(f"{base}/formgrader/manage_submissions/{LESSON.name}")
         row = page.get_by_role("row").filter(has_text="button")
         row.locator("td.autograde a").click()
         expect(page.locator("#success-modal")).to_contain_text("Successfully autograded")
@@ -180,12 +182,9 @@ def test_the_formgrader_autogrades_and_shows_our_results(page, tmp_path):
         expect(row).to_contain_text("12 / 12")
         expect(page.get_by_role("row").filter(has_text="ours")).to_contain_text("10 / 12")
 
-        listed = page.request.get(
-            f"{base}/formgrader/api/submitted_notebooks/{LESSON.name}/{LESSON.name}"
-        ).json()
-        page.goto(
-            f"{base}/formgrader/submissions/{next(row['id'] for row in listed if row['student'] == 'ours')}/"
-        )
+        with Gradebook(f"sqlite:///{taught / 'gradebook.db'}", "course") as book:
+            ours = book.find_submission_notebook(LESSON.name, LESSON.name, "ours").id
+        page.goto(f"{base}/formgrader/submissions/{ours}/")
         expect(page.get_by_text("4.00 times too large")).to_be_visible()
         page.get_by_text("4.00 times too large").scroll_into_view_if_needed()
         picture(page, "formgrader")

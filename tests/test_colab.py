@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -89,21 +90,26 @@ def test_exported_notebook_runs_on_upload(sample_lesson, colab_python, tmp_path,
 
 
 def test_linked_notebook_installs_from_its_repository(colab_python, repository, tmp_path, monkeypatch):
-    """git is told to fetch the public address from a local repository, and pip to install out of the way."""
+    """git is told to fetch the public address from a local repository, and pip installs into a layer on top."""
     work = Work.solved().write(colab.CELL_ID, colab.install_cell(colab.Repository("OWNER/NAME", "pinned")))
-    (target := tmp_path / "installed").mkdir()
+    layer = tmp_path / "layer"
+    subprocess.run([colab_python, "-m", "venv", "--without-pip", layer], check=True)
+    [target], [below] = (
+        folder.glob("lib/*/site-packages") for folder in (layer, Path(colab_python).parents[1])
+    )
+    (target / "below.pth").write_text(str(below), encoding="utf-8")
     environment = {
         "GIT_CONFIG_COUNT": "1",
         "GIT_CONFIG_KEY_0": f"url.{repository.as_uri()}.insteadOf",
         "GIT_CONFIG_VALUE_0": "https://github.com/OWNER/NAME",
-        "PIP_TARGET": str(target),
-        "PYTHONPATH": str(target),
     }
-    expect_all_passed(run_like_colab(colab_python, work, tmp_path, monkeypatch, **environment), LESSON)
+    expect_all_passed(
+        run_like_colab(str(layer / "bin" / "python"), work, tmp_path, monkeypatch, **environment), LESSON
+    )
     assert {path.name.partition("-")[0] for path in target.iterdir()} == {
         "autograder",
         "torch_patterns",
-        "bin",
+        "below.pth",
     }
 
 
@@ -123,7 +129,9 @@ def test_export_can_leave_out_the_solutions_and_never_overwrites_work(tmp_path):
         return lzma.decompress(base64.b64decode(packed)).decode()
 
     assert "Multiplying a mean by" in embedded()
-    assert not re.search("Multiplying a mean by|Add up `len|BEGIN SOLUTION", embedded("--no-solutions"))
+    assert not re.search(
+        "Multiplying a mean by|over the list. Then|BEGIN SOLUTION", embedded("--no-solutions")
+    )
     mine = bytes(Work.solved(path=tmp_path / NAME))
     save(tmp_path / NAME, mine)
     assert main(["export", "--colab", str(tmp_path)]) == 2

@@ -25,6 +25,7 @@ def read(tmp_path, content):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace(",", ";").encode("cp1252"),
+        f"```csv\n{CLEAN}```\n",
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Class list, spring,,\n,,,\n" + CLEAN + ",,,\n\nExported on Monday,,,\n",
         CLEAN.replace(",", " , ").replace("\n", ",,\n"),

@@ -78,7 +78,7 @@ def read_roster(path: Path) -> list[Student]:
     for number, row in enumerate(rows[1 - start :], 2 - start):
         where, filled = f"{path}, row {number}", [cell for cell in map(_clean, row) if cell]
         is_note = (
-            len(filled) == 1 and len(columns) > 1 and re.search(r"\s|^total|^#", filled[0], re.IGNORECASE)
+            len(filled) == 1 and len(columns) > 1 and re.search(r"\s|^total|^\W", filled[0], re.IGNORECASE)
         )
         if is_note or _columns(row) == columns:
             continue
