@@ -246,7 +246,8 @@ assert not any(syncs_in(does_not) for _, does_not in pairs)
 # ## Exercises
 #
 # Batches are `(x, y)` pairs on the model's device and may differ in size. `criterion` returns a batch's
-# mean. The model arrives in training mode, and every `.grad` is `None` before the first call.
+# mean. The model arrives in training mode, and every `.grad` is `None` before the first call. A target may
+# have several columns.
 #
 # ### Exercise 1: a quiet epoch
 #

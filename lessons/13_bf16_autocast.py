@@ -253,7 +253,8 @@ with machine_with(EMULATING_BF16[0]):
 #
 # ### Exercise 1: a step in mixed precision
 #
-# Easy, 4 minutes. `x` and `y` are on the model's device, which may be a CPU or a GPU.
+# Easy, 4 minutes. `x` and `y` are on the model's device, which may be a CPU or a GPU. Every `.grad` is `None`
+# before the first call.
 
 
 # %% exercise="bf16_step"

@@ -256,7 +256,7 @@ def scaled_backward(model, x, y, criterion, scale):
     """Leave this batch's true gradient in `.grad`, computed in mixed precision at the loss scale `scale`.
 
     Return True if every gradient is finite, and otherwise False. Leave them in `.grad` either way.
-    Some parameters may be frozen. Do not change the weights.
+    Each call finds every `.grad` None. Some parameters may be frozen. Do not change the weights.
     """
     ### BEGIN SOLUTION
     with torch.autocast(x.device.type, dtype=torch.float16):

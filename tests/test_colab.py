@@ -11,13 +11,14 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
 
 import nbformat
 import pytest
 from filelock import FileLock
 from nbclient import NotebookClient
+from packaging.requirements import Requirement
 
 from autograder import course
 from autograder.cli import main
@@ -35,6 +36,17 @@ sys.modules["google.colab"] = types.ModuleType("google.colab")
 """
 
 
+def link_distribution(name, site_packages):
+    """Share an installed package and what it requires, to spare downloading torch again."""
+    found = distribution(name)
+    for top in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
+        if not (site_packages / top).exists():
+            (site_packages / top).symlink_to(found.locate_file(top))
+    for needed in map(Requirement, found.requires or ()):
+        if needed.name != "setuptools" and (needed.marker is None or needed.marker.evaluate({"extra": ""})):
+            link_distribution(needed.name, site_packages)
+
+
 @pytest.fixture(scope="session")
 def colab_python():
     if chosen := os.environ.get("TORCH_PATTERNS_COLAB_PYTHON"):
@@ -45,14 +57,8 @@ def colab_python():
     with FileLock(folder / "lock"):
         if not stamp.is_file() or stamp.read_bytes() != REQUIREMENTS.read_bytes():
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-            torch, _, build = version("torch").partition("+")
-            settings = subprocess.run([python, "-m", "pip", "config", "list"], capture_output=True).stdout
-            pip = [python, "-m", "pip", "install", "--quiet", f"torch=={torch}"]
-            if build == "cpu" and not re.search(rb"index-url|find-links", settings):
-                subprocess.run(
-                    [*pip, "--no-deps", "--index-url", "https://download.pytorch.org/whl/cpu"], check=True
-                )
-            subprocess.run([*pip, "-r", REQUIREMENTS], check=True)
+            link_distribution("torch", next(folder.glob("lib/*/site-packages")))
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", REQUIREMENTS], check=True)
             stamp.write_bytes(REQUIREMENTS.read_bytes())
     return str(python)
 
@@ -90,7 +96,7 @@ def test_exported_notebook_runs_on_upload(sample_lesson, colab_python, tmp_path,
 
 
 def test_linked_notebook_installs_from_its_repository(colab_python, repository, tmp_path, monkeypatch):
-    """git is told to fetch the public address from a local repository, and pip installs into a layer on top."""
+    """git fetches the public address from a local repository, and pip installs into a layer on top."""
     work = Work.solved().write(colab.CELL_ID, colab.install_cell(colab.Repository("OWNER/NAME", "pinned")))
     layer = tmp_path / "layer"
     subprocess.run([colab_python, "-m", "venv", "--without-pip", layer], check=True)

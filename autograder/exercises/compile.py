@@ -138,6 +138,9 @@ def wrong_outputs_are_found(trial: Trial) -> None:
     case = comparison(trial)
     for fault, how in faults(case):
         expect_rejection(trial, case, case.twin(output=fault), "difference-missed", f"the output {how}")
+    broken = case.twin(output=one_changed(case.position, lambda value: value * torch.nan))
+    if says_match(trial, broken, broken, case.x):
+        raise Failure("difference-missed", "You return True although both outputs hold a NaN.")
     widened = "the output has an extra dimension of size 1"
     expect_rejection(trial, case, lambda x: case.eager(x)[None], "difference-missed", widened)
 

@@ -385,6 +385,11 @@ def noise_has_its_size(trial: Trial) -> None:
                     f"With `std={std:.2f}`, the noise within an item has a mean of {mean * std:.2f} "
                     f"and a standard deviation of {spread * std:.2f}.",
                 )
+            distinct = len(noise.round(decimals=3).unique())
+            if distinct > 500 and noise.abs().max() < 1.8:  # of 500 normal values, some 36 lie further out
+                raise Failure(
+                    None, "No value of the noise exceeds 1.8 times `std`, so it is not normal noise."
+                )
 
 
 @criterion("the wrapped dataset is left as it was")

@@ -1,9 +1,10 @@
 """Lesson 17: the optimizer is part of a run's state."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
@@ -114,6 +115,11 @@ class Restart:
 def with_new_rates(trial: Trial) -> list[Restart]:
     restarts = []
     for number, (first, second) in enumerate(restarted_problems(trial)):
+        if number == 3:  # a name that `lstrip` and `replace` would both damage
+            first, second = (
+                replace(each, model=nn.Sequential(OrderedDict(dense_module=each.model)))
+                for each in (first, second)
+            )
         rest, prefix = begin(trial, first), "module." * (number % 2)
         weights = {prefix + name: tensor for name, tensor in first.model.state_dict().items()}
         checkpoint = copied({"model": weights, "optimizer": first.optimizer.state_dict()})

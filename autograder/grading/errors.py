@@ -2,6 +2,7 @@
 
 import dis
 import linecache
+import re
 import site
 import sysconfig
 import traceback
@@ -40,7 +41,7 @@ def learner_frames(error: BaseException) -> list[str]:
 
 def summarise(error: BaseException) -> str:
     try:
-        message = str(error).strip()
+        message = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()  # torch colours some messages
     except Exception:
         message = ""
     if len(message) > SHOWN_CHARACTERS:

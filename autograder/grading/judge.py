@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import time
 from collections.abc import Sequence
 from functools import cache, partial
@@ -15,6 +16,8 @@ from autograder.grading.exercise import Criterion, Exercise, Failure, NotAttempt
 from autograder.grading.isolation import isolated, standardise
 from autograder.grading.verdict import Result, Status, Verdict
 from autograder.grading.watchdog import TimeUp, run_within
+
+COULD_NOT_GO_ON = "The check could not go on with what your code returned or left behind."
 
 
 def judge(
@@ -36,7 +39,10 @@ def judge(
             for criterion in exercise.criteria:
                 result = run_within(deadline - time.monotonic(), partial(_apply, criterion, trial))
                 # One exception is one failure, and says nothing about the other demands.
-                repeated = result.frames and any(result.frames == earlier.frames for earlier in results)
+                raised = result.frames or result.evidence.startswith(COULD_NOT_GO_ON)
+                repeated = raised and any(
+                    (result.frames, result.evidence) == (r.frames, r.evidence) for r in results
+                )
                 results.append(Result(criterion.demand, "not run") if repeated else result)
         except NotAttempted as untouched:
             return Verdict(exercise.name, "not attempted", 0.0, note=str(untouched))
@@ -111,10 +117,11 @@ def _explain(criterion: Criterion, error: BaseException) -> Result:
         )
     summary = errors.summarise(error)
     if not frames:
-        evidence = f"The check could not go on with what your code returned or left behind. {summary}"
+        evidence = f"{COULD_NOT_GO_ON} {summary}"
         return Result(criterion.demand, "failed", evidence)
-    evidence = f"Your code raised {summary}"
-    return Result(criterion.demand, "failed", evidence, mistakes.recognise(summary), tuple(frames))
+    if mistake := mistakes.recognise(summary):  # torch's own advice, such as retain_graph=True, may mislead
+        summary = re.sub(r"(failed|second time)\b.*", r"\1.", summary, count=1, flags=re.DOTALL)
+    return Result(criterion.demand, "failed", f"Your code raised {summary}", mistake, tuple(frames))
 
 
 def _conclude(exercise: Exercise, results: list[Result], limit: float, printed: str) -> Verdict:
@@ -134,6 +141,6 @@ def _conclude(exercise: Exercise, results: list[Result], limit: float, printed: 
             "On a slow machine, allow more time with `timeout=` or TORCH_PATTERNS_TIMEOUT."
         )
     elif met and not earns:
-        note = "No points yet: those met so far count once another one is met too."
+        note = "The score is 0 so far, because the starter code, or doing nothing, meets those criteria too."
     score = len(met) / len(exercise.criteria) if earns else 0.0
     return Verdict(exercise.name, status, score, (*results, *unreached), note, printed)

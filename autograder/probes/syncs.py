@@ -96,6 +96,7 @@ class HostSyncs(TorchFunctionMode):
             self._settle(tensor, INPUT)
         self._spelled_out: dict[int, torch.device] = {}
         self._device_names: list[str | torch.device] = []
+        self._queued: list[weakref.ref[Tensor]] = []
 
     def __enter__(self) -> "HostSyncs":
         self._hook = register_optimizer_step_post_hook(self._count_step)
@@ -180,15 +181,17 @@ class HostSyncs(TorchFunctionMode):
         source, options = args[0], [*args[1:], *kwargs.values()]
         before = self._home(source)
         after = self._destination(name, source, options) if self._pretending else self._home(result)
-        if before != HOST and after == HOST:
-            if _non_blocking(args, kwargs):
-                after = before  # the copy is only queued: it is whoever reads it that has to wait
-            else:
-                self._record("`.cpu()`" if name == "cpu" else "`.to()` the CPU")
-        if result is source and after != before and not (source.is_leaf and source.requires_grad):
+        leaves = before != HOST and after == HOST
+        if queued := leaves and _non_blocking(args, kwargs):
+            after = before  # the copy is only queued: it is whoever reads it first that has to wait
+        elif leaves:
+            self._record("`.cpu()`" if name == "cpu" else "`.to()` the CPU")
+        if result is source and (queued or after != before) and not (source.is_leaf and source.requires_grad):
             # A real move gives a second tensor, and the first stays where it was.
             result = source.view_as(source) if source.layout == torch.strided else source
         self._settle(result, after)
+        if queued:
+            self._queued.append(weakref.ref(result))
         return result
 
     def _destination(self, name: str, source: Tensor, options: list[Any]) -> int:
@@ -213,6 +216,9 @@ class HostSyncs(TorchFunctionMode):
         return max(home, INPUT)
 
     def _record(self, how: str) -> None:
+        while self._queued:  # one wait completes every copy that was queued before it
+            if (copy := self._queued.pop()()) is not None:
+                self._settle(copy, HOST)
         frame, nearest = inspect.currentframe(), None
         while frame is not None:
             module = frame.f_globals.get("__name__", "")

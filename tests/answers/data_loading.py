@@ -444,3 +444,16 @@ class AssumesAWorker(Stream):
     def __iter__(self):
         for file in self.files[get_worker_info().id :: get_worker_info().num_workers]:
             yield from self.read(file)
+
+
+@wrong("with_noise", None, says="not normal noise")
+class UniformNoise(torch.utils.data.Dataset):
+    def __init__(self, dataset, std):
+        self.dataset, self.std = dataset, std
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        x, y = self.dataset[index]
+        return x + (torch.rand_like(x) - 0.5) * 12**0.5 * self.std, y

@@ -432,3 +432,14 @@ def makes_tensors_from_lists(logits, targets):
     return [
         torch.tensor(list(counts)).to(logits.device) for counts in loops_over_the_classes(logits, targets)
     ]
+
+
+@right("train_epoch")
+def queues_copies_and_waits_once(model, loader, criterion, optimizer):
+    copies = [
+        (loss.detach().to("cpu", non_blocking=True), size)
+        for loss, size in steps(model, loader, criterion, optimizer)
+    ]
+    if next(model.parameters()).is_cuda:
+        torch.cuda.synchronize()
+    return sum(loss.item() * size for loss, size in copies) / len(loader.dataset)

@@ -251,3 +251,9 @@ wrong("rollback", "state-dict-aliased", says="the optimizer held")(clones_the_mo
 wrong("rollback", "state-dict-aliased", says="After the first rollback")(takes_copies, restores_directly)
 wrong("rollback", "checkpoint-without-optimizer")(takes_copies, restores_the_model)
 wrong("rollback", "checkpoint-without-optimizer", says="had made no step")(takes_copies, skips_an_empty_state)
+
+
+@wrong("resume_with_lr", "state-names-mismatched")
+def strips_letters_instead_of_a_prefix(checkpoint, model, optimizer, lr):
+    weights = {name.lstrip("module."): tensor for name, tensor in checkpoint["model"].items()}
+    turns_strict({**checkpoint, "model": weights}, model, optimizer, lr)

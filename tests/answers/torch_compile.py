@@ -420,3 +420,16 @@ def tiles_the_batch(model, x):
 @wrong("run_in_buckets", None, says="No known mistake")
 def keeps_the_wrong_end(model, x):
     return model(padded(x, power_of_two(len(x))))[-len(x) :]
+
+
+@wrong("matches_eager", "difference-missed", says="both outputs")
+def lets_nan_equal_nan(eager, compiled, x):
+    def results(function):
+        inputs = x.detach().requires_grad_()
+        output = function(inputs)
+        return output, torch.autograd.grad(output.sum(), inputs)[0]
+
+    pairs = zip(results(compiled), results(eager), strict=True)
+    return all(
+        a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5, equal_nan=True) for a, b in pairs
+    )
