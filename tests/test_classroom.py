@@ -1,8 +1,10 @@
 """A class, from `init` to the exports."""
 
+import base64
 import csv
 import io
 import json
+import lzma
 import os
 import re
 import shutil
@@ -340,3 +342,38 @@ def test_gradescope_scripts(taught, tmp_path, full):
         (4, 4),
     ]
     assert list(results(PARTLY[:500])) == ["output"]
+
+
+def test_released_notebooks_export_for_colab_without_solutions(taught, tmp_path):
+    assert main(["export", "--colab", str(tmp_path / "colab"), "--course", str(taught)]) == 0
+    work = Work(tmp_path / "colab" / NAME)
+    packed = re.search(r'unpack_grader\("(.*)"\)', work.source("colab-setup"))[1]
+    assert not [name for name in json.loads(lzma.decompress(base64.b64decode(packed))) if "solutions" in name]
+    assert work.source("accumulate_tokens-hint") == 'hint("accumulate_tokens", final=False)'
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="nbgrader has no exchange on Windows")
+def test_stock_exchange_carries_work_in_and_our_feedback_out(taught, tmp_path, full):
+    for name in ("exchange", "student"):
+        (tmp_path / name).mkdir()
+    shared = (
+        f"--Exchange.root={tmp_path / 'exchange'}",
+        f"--Exchange.cache={tmp_path / 'cache'}",
+        "--course=course",
+    )
+
+    def nbgrader(action, cwd):
+        done = command(action, ASSIGNMENT, *shared, cwd=cwd, module="nbgrader")
+        assert done.returncode == 0, done.stderr
+
+    nbgrader("release_assignment", taught)
+    if full:
+        nbgrader("fetch_assignment", tmp_path / "student")
+    fetched = save(tmp_path / "student" / ASSIGNMENT / NAME, SOLVED)
+    nbgrader("submit", tmp_path / "student")
+    nbgrader("collect", taught)
+    assert run("grade", taught) == run("feedback", taught) == 0
+    nbgrader("release_feedback", taught)
+    nbgrader("fetch_feedback", tmp_path / "student")
+    [page] = fetched.parent.glob("feedback/*/*.html")
+    assert "12 of 12 points" in page.read_text(encoding="utf-8")

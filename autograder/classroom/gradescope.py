@@ -1,7 +1,6 @@
 """Makes a Gradescope autograder, and is its entry point there."""
 
 import io
-import json
 import sys
 import zipfile
 from contextlib import closing
@@ -12,6 +11,7 @@ from typing import Any
 from autograder import course, notebook_file
 from autograder.classroom.choosing import choose, files_in, starters_of
 from autograder.classroom.layout import SEED, SETTINGS, Assignment, Course
+from autograder.grading.points import without_seed
 from autograder.runner.lane import Lane
 from autograder.runner.submission import Settings, grade_notebook
 from autograder.storage import write_json
@@ -88,16 +88,12 @@ def results(root: Path) -> dict[str, Any]:
             "name": mark.verdict.exercise,
             "score": mark.score,
             "max_score": mark.max_score,
-            "output": str(replace(mark.verdict, printed="")),
+            "output": without_seed(str(replace(mark.verdict, printed="")), seed),
             "visibility": "visible",
         }
         for mark in report.marks
     ]
-    shown = json.dumps({"output": "\n".join(notes + report.problems), "tests": tests})
-    without_seed: dict[str, Any] = json.loads(
-        shown.replace(str(seed), "[hidden]") if seed > 99_999 else shown
-    )
-    return without_seed
+    return {"output": without_seed("\n".join(notes + report.problems), seed), "tests": tests}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Grades an assignment's submitted/ folders into the gradebook."""
 
 import hashlib
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from autograder.classroom.autograded import autograded_notebook
 from autograder.classroom.choosing import choose, files_in, starters_of
 from autograder.classroom.gradebook import Sheet
 from autograder.classroom.layout import Assignment
-from autograder.classroom.results import TIMESTAMP, load_result, save_result, timestamp_in
+from autograder.classroom.results import copy_receipts, load_result, save_result, timestamp_in
 from autograder.runner.batch import in_lanes
 from autograder.runner.lane import Lane
 from autograder.runner.reports import Report
@@ -77,8 +76,7 @@ class Batch:
             if report.graded:
                 text = autograded_notebook(released, notebook_file.load(path), paper, report)
                 write_atomically(target / assignment.released.name, text)
-                if (folder / TIMESTAMP).is_file():
-                    shutil.copyfile(folder / TIMESTAMP, target / TIMESTAMP)
+                copy_receipts(assignment, student, "autograded")
             return report, files
 
         for student, (report, files) in in_lanes(work, students, self.settings.device, [paper], jobs):

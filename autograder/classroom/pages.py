@@ -1,14 +1,14 @@
 """The HTML pages of a class: feedback for each student, and the report for the instructor."""
 
-import shutil
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from html import escape
 
-from autograder.classroom.results import TIMESTAMP
+from autograder.classroom.results import copy_receipts
 from autograder.classroom.standings import Standing, Standings
+from autograder.grading.points import without_seed
 from autograder.grading.verdict import Status
 from autograder.markup import to_html
 from autograder.mistakes import catalogue
@@ -66,15 +66,9 @@ def write_feedback(standings: Standings, seed: int) -> int:
     assignment, rows = standings.assignment, [row for row in standings.rows if row.report or row.entry]
     for row in rows:
         page = _page(f"{assignment.lesson.number}. {assignment.lesson.title}", _feedback(standings, row))
-        folder, stamp = (
-            assignment.folder("feedback", row.student.id),
-            assignment.folder("submitted", row.student.id) / TIMESTAMP,
-        )
-        write_atomically(
-            folder / f"{assignment.name}.html", page.replace(str(seed), "[hidden]") if seed > 99_999 else page
-        )
-        if stamp.is_file():
-            shutil.copyfile(stamp, folder / TIMESTAMP)
+        target = assignment.folder("feedback", row.student.id) / f"{assignment.name}.html"
+        write_atomically(target, without_seed(page, seed))
+        copy_receipts(assignment, row.student.id, "feedback")
     return len(rows)
 
 

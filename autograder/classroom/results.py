@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autograder.classroom.layout import FORMAT, Assignment, read_versioned
 from autograder.runner.reports import Report
-from autograder.storage import decode, write_json
+from autograder.storage import decode, write_atomically, write_json
 
 RESULT = "torch-patterns-result.json"
 TIMESTAMP = "timestamp.txt"
@@ -22,6 +22,13 @@ def timestamp_in(folder: Path) -> datetime | None:
     except (OSError, ValueError):
         return None
     return at.astimezone(UTC).replace(tzinfo=None) if at.tzinfo else at
+
+
+def copy_receipts(assignment: Assignment, student: str, stage: str) -> None:
+    """nbgrader's exchange finds a student's feedback by these files of the submission."""
+    for name in (TIMESTAMP, "submission_secret.txt"):
+        if (receipt := assignment.folder("submitted", student) / name).is_file() and not receipt.is_symlink():
+            write_atomically(assignment.folder(stage, student) / name, receipt.read_bytes())
 
 
 def save_result(assignment: Assignment, student: str, report: Report, inputs: str, files: str) -> None:

@@ -18,9 +18,9 @@ from autograder.grading.problems import (
     Batch,
     Loader,
     Problem,
+    binary_classifier,
     classifier,
     join,
-    partly_frozen,
     problems,
     regressor,
     uneven_sizes,
@@ -126,7 +126,7 @@ def in_windows(trial: Trial, audit: Audit) -> None:
     plans = (
         (classifier(trial, batchnorm=False), (3, 5)),
         (regressor(trial), (4, 1)),
-        (partly_frozen(trial), (3, 2)),
+        (binary_classifier(trial), (3, 2)),
     )
     cases = [(problem, [deal(problem, [size] * count) for count in counts]) for problem, counts in plans]
     for problem, windows in cases:
@@ -237,7 +237,7 @@ def evaluate_shares(
 def uneven_shares(trial: Trial, audit: Audit) -> None:
     plans = [
         (problem, [[size + 11 for size in uneven_sizes(trial, 3)[:2]] + [2], uneven_sizes(trial, 3)])
-        for problem in (regressor(trial), classifier(trial), partly_frozen(trial))
+        for problem in (regressor(trial), classifier(trial), binary_classifier(trial))
     ]
     evaluate_shares(trial, audit, UNEVEN_SHARES, plans)
 

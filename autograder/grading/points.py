@@ -14,3 +14,8 @@ def hidden_seed(text: str | None = None) -> int:
 
 def points_for(score: float, points: float) -> float:
     return float(points) if score == 1 else min(round(float(score * points), 2), float(points))
+
+
+def without_seed(text: str, seed: int) -> str:
+    """For text that goes to a student. A short seed is left, since its digits also occur by chance."""
+    return text.replace(str(seed), "[hidden]") if seed > 99_999 else text

@@ -63,7 +63,6 @@ def _set_writable(folder: Path, writable: bool) -> None:
 
 def enter_namespaces() -> None:
     """After this, the next child is the first process of a world of its own, which ends with it."""
-    assert sys.platform == "linux"
     user, group = os.geteuid(), os.getegid()
     _call("unshare", NEW_USER | NEW_MOUNTS | NEW_NETWORK | NEW_PIDS | NEW_IPC)
     for name, text in (
@@ -85,7 +84,6 @@ def _software() -> list[Path]:
 
 def confine(root: Path, hidden: Iterable[Path], scratch_mb: float, *, gpu: bool) -> None:
     """Build a new file system on the empty folder `root`, move into it, and give up all privileges."""
-    assert sys.platform == "linux"
     import fcntl
 
     def inside(path: Path | str) -> Path:

@@ -70,7 +70,6 @@ def _open_job(folder: Path) -> tuple[dict[str, Any], int]:
 
 def _shut_in(folder: Path, job: dict[str, Any]) -> None:
     """Returns in a confined child, and never in the caller, which only waits for it."""
-    assert sys.platform == "linux"
     sandbox.enter_namespaces()
     if inner := os.fork():
         os.waitpid(inner, 0)
@@ -82,7 +81,6 @@ def _shut_in(folder: Path, job: dict[str, Any]) -> None:
 
 def _why_unconfined() -> str | None:
     """Try the sandbox once, in a child that does nothing else."""
-    assert sys.platform == "linux"
     if os.environ.get("TORCH_PATTERNS_SANDBOX") == "off":
         return "TORCH_PATTERNS_SANDBOX is off"
     reader, writer = os.pipe()
@@ -103,7 +101,6 @@ def _why_unconfined() -> str | None:
 
 
 def _fork_for(folder: Path, unconfined: str | None) -> None:
-    assert sys.platform == "linux"
     if not (child := os.fork()):
         try:
             os.setsid()
