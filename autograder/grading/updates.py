@@ -79,6 +79,8 @@ def expect_one_step_each(run: Run) -> None:
             raise Failure(
                 "optimizer-bypassed", "The weights changed outside `step()` of the given optimizer."
             )
+    if any(step.state_lost for step in steps):
+        raise Failure("optimizer-bypassed", "The optimizer's state was emptied between two updates.")
     if not steps:
         raise Failure("missing-step", "The optimizer never stepped, and the weights are as they were.")
     forbid(step_without_gradients(run.events))

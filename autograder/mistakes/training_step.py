@@ -25,10 +25,10 @@ MISTAKES = (
     ),
     Mistake(
         "optimizer-bypassed",
-        "The weights change outside the given optimizer",
+        "The update does not use the given optimizer and its state",
         explanation="An optimizer carries settings and state, such as momentum, from step to step. "
         "A new optimizer or a manual update has neither.",
-        look="Look for a second optimizer, or for code that writes to the parameters.",
+        look="Look for a second optimizer, or for code that writes to the parameters or its state.",
         remedy="Build the optimizer once, and change the weights only through its `step()`.",
         lesson=LESSON,
     ),

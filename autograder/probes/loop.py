@@ -44,6 +44,8 @@ class Step:
     after: Tensor
     gradient: Tensor
     lr: float
+    state_lost: bool = False
+    """Whether the optimizer's state, such as momentum, had been emptied since its previous step."""
 
 
 Event = Forward | Backward | Step
@@ -78,6 +80,7 @@ def watch_loop(model: nn.Module, optimizer: torch.optim.Optimizer | None = None)
     passes: list[Forward] = []
     activations: list[weakref.ref[torch.UntypedStorage]] = []
     weights_before: list[Tensor] = []
+    has_state = [False]  # after the previous step, then before this one
 
     def begin(layer: nn.Module, args: tuple[Any, ...]) -> None:
         activations[:] = [saved for saved in activations if saved() is not None]
@@ -109,13 +112,16 @@ def watch_loop(model: nn.Module, optimizer: torch.optim.Optimizer | None = None)
 
         output.register_hook(backward)
 
-    def before_step(*_: object) -> None:
+    def before_step(stepped: torch.optim.Optimizer, *_: object) -> None:
         weights_before.append(flat_weights(model))
+        has_state.append(any(stepped.state.values()))
 
     def after_step(stepped: torch.optim.Optimizer, *_: object) -> None:
         # The gradient is read afterwards because a closure computes it inside step().
         lr = float(stepped.param_groups[0]["lr"])
-        events.append(Step(weights_before.pop(), flat_weights(model), flat_gradient(model), lr))
+        lost = has_state[0] and not has_state[-1]
+        has_state[:] = [any(stepped.state.values())]
+        events.append(Step(weights_before.pop(), flat_weights(model), flat_gradient(model), lr, lost))
 
     layers = [(name, layer) for name, layer in model.named_modules() if not list(layer.children())]
     with ExitStack() as hooks:

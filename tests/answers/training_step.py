@@ -383,3 +383,9 @@ def computes_the_loss_in_bf16(model, loader, criterion, optimizer, scheduler, de
         rest_of_the_step(
             criterion(outputs, y.to(device, non_blocking=True)), model, optimizer, scheduler, max_norm
         )
+
+
+@wrong("train_step", "optimizer-bypassed", says="state was emptied")
+def clears_the_optimizers_state_too(model, x, y, criterion, optimizer):
+    optimizer.state.clear()
+    return plain_step(model.train(), x, y, criterion, optimizer).detach()
