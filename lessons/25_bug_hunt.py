@@ -68,13 +68,15 @@ signs = colleagues_script()
 figures.vital_signs(signs, healthy=figures.planted("none", device))
 
 # %% [markdown]
-# The loss falls, and the rate follows its schedule. The gradient is the odd one: it climbs for 20 updates,
+# The loss falls, at first faster than the sound run's, and the rate follows its schedule.
+# The gradient is the odd one: it climbs for 20 updates,
 # drops, and climbs again. An epoch has 20 batches, so something builds up in `.grad` and is emptied once an
 # epoch. Now you know which line to look for, and `zero_grad()` is one loop too far out.
 
 # %% tags=["claims"]
 norms = torch.tensor(signs.norms).view(5, 20)
 assert (norms[:-1, -1] > 1.5 * norms[1:, 0]).all() and (norms[:, -1] > 1.5 * norms[:, 0]).all()
+assert signs.losses[15] < figures.planted("none", device).losses[15]
 assert signs.final_loss < signs.losses[0] / 2 and signs.rates == figures.planted("none", device).rates
 for mistake in ("stale head", "stays in eval"):
     run = figures.planted(mistake, device, adam=True)
@@ -119,7 +121,7 @@ assert decayed.rates[-1] < 1e-6 and min(decayed.norms) > 0 and max(cleared.norms
 # | Measure | Expect | If not, suspect | Lesson |
 # |---|---|---|---|
 # | Where the loss settles | Well below what a constant prediction gets | Softmax before cross-entropy, which for 10 classes cannot get under 1.46; broadcast targets | 23 |
-# | The loss where an epoch begins | No sudden change | A mode left over from validation | 06 |
+# | A training pass with dropout, run twice | Different outputs, in every epoch | A mode left over from validation | 06 |
 # | The gradient's norm at the step | Not zero, no steady climb, within the clipping limit | Clearing or clipping in the wrong place | 02, 24 |
 # | The learning rate | The schedule that you meant | A scheduler in the wrong loop | 24 |
 # | Each layer's movement | Above zero, unless it is frozen | Parameters that the optimizer lacks | 22 |
@@ -140,7 +142,7 @@ assert round(nn.functional.cross_entropy(torch.eye(10), torch.arange(10)).item()
 #
 # ### Report A
 #
-# "My digit classifier is accurate, but its loss will not come down."
+# "My digit classifier gets most digits right, but its loss will not come down."
 
 # %%
 reports = figures.reports(device)
@@ -152,10 +154,10 @@ reports["A"].chart
 # - [ ] The learning rate is too low.
 #   The loss gets there quickly, and both layers have moved a long way.
 # - [x] The loss is given probabilities.
-#   It stays just above 1.46 although most predictions are right. Look also at update 21, where the loss
-#   steps down as the second epoch begins.
+#   It stays just above 1.46 although most predictions are right. There is a second clue under the figure:
+#   with dropout at work, two training passes over the same inputs would differ.
 # - [ ] Nothing is wrong.
-#   A model that is this accurate should have a cross-entropy well below 1.
+#   A model that gets this many right should have a cross-entropy below 1.
 
 # %% [markdown]
 # ### Report B
@@ -216,10 +218,9 @@ reports["D"].chart
 
 # %% tags=["claims"]
 a, b, c, d = reports.values()
-assert min(a.signs.losses) > 1.46 and a.signs.final_loss < 1.7 and a.measured["validation accuracy"] > 0.8
+assert min(a.signs.losses) > 1.46 and a.signs.final_loss < 1.8 and a.measured["validation accuracy"] > 0.65
 assert (
-    sum(a.signs.losses[16:20]) / 4 > sum(a.signs.losses[20:24]) / 4 + 0.05
-    and min(a.signs.moved.values()) > 0.5
+    a.measured["difference between two passes in the last epoch"] == 0 and min(a.signs.moved.values()) > 0.5
 )
 assert b.measured["validation loss"] < b.signs.final_loss < 1
 assert c.signs.final_loss > c.measured["variance of the targets"] and c.signs.rates[-1] < 1e-4
@@ -291,7 +292,7 @@ def repair_classifier(model, train_loader, val_loader, optimizer, epochs):
 # %% [markdown] explanation="repair_classifier"
 # `cross_entropy` applies its own softmax, and a second one put the floor under the loss. Accuracy could not
 # show that directly, because softmax keeps the order of the scores. The first validation left the model in
-# evaluation mode, so dropout was off from update 21. Clearing after the step was never a mistake.
+# evaluation mode, so dropout was off from the second epoch. Clearing after the step was never a mistake.
 
 # %% [markdown]
 # ### Exercise 2: the script of report C

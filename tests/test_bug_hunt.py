@@ -1,4 +1,4 @@
-"""Lesson 25's reports come from the scripts that the learner repairs, and the doctor agrees with the lesson."""
+"""Lesson 25's reports come from the scripts that the learner repairs, and the doctor agrees with them."""
 
 import pytest
 import torch

@@ -19,6 +19,7 @@ def python(folder, *arguments):
 
 def doctor(folder, *arguments, launcher=()):
     done = python(folder, *launcher, "-m", "autograder", "doctor", "--json", "found.json", *arguments)
+    assert (folder / "found.json").is_file(), done.stderr
     report = json.loads((folder / "found.json").read_text(encoding="utf-8"))
     assert report["faults"] == {}
     return done, report

@@ -65,6 +65,8 @@ class Site:
     scored: bool = False
     """Whether the host read a value after a pass, with no backward pass in between."""
     repeating_rounds: set[int] = field(default_factory=set)
+    first_inputs: list[Any] = field(default_factory=list)
+    """The fingerprints of the first two rounds' inputs."""
     opening_input: Any = None
     reopened: int = 0
     """How many rounds began with the same input as the round before."""
@@ -207,6 +209,8 @@ class Passes:
             site.trainable = trainable
         site.rounds += site.last_update != update
         site.last_update = update
+        if len(site.first_inputs) < min(site.rounds, 2) and site.grad_enabled:
+            site.first_inputs.append(fingerprint(x))
         if not site.forward.backpropagated:
             site.forward.graphs_alive = max(site.forward.graphs_alive, len(site.graphs))
         if self._last_output and self._last_output[0]() is x and self._last_output[1] is not model:

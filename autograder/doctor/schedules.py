@@ -127,6 +127,11 @@ class Schedules:
             if optimizer is None or update.optimizer is None or followed.scheduler() is None:
                 continue
             if _group(optimizer) is _group(update.optimizer):
+                if followed.run.updates == 1:
+                    inputs = [site.first_inputs for each in update.passes for site in each.sites]
+                    followed.run.full_batch = any(
+                        len(two) == 2 and two[0] and two[0] == two[1] for two in inputs
+                    )
                 if update.after_forward:
                     followed.run.add_update(float(_group(optimizer)["lr"]))
             elif id(_group(optimizer)["params"][0]) in update.ledger.ids:

@@ -1,16 +1,16 @@
 """Lesson 25: whole scripts to repair. Each is held to its docstring, by what it does."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autograder.grading.compare import Suspect, close, expect_close, expect_floats
-from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
+from autograder.grading.exercise import Criterion, Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.problems import (
     Batch,
     FixedDropout,
@@ -23,7 +23,7 @@ from autograder.grading.problems import (
     uneven_sizes,
 )
 from autograder.grading.updates import Run, expect_one_step_each, expect_training_mode
-from autograder.probes.kept_graphs import watch_kept_graphs
+from autograder.probes.graph import LiveGraphs
 from autograder.probes.loop import Event, Forward, flat_weights, only, watch_loop
 from autograder.rules.gradients import missing_zero_grad, step_without_gradients
 from autograder.rules.graphs import unused_graph
@@ -221,6 +221,11 @@ def returns_validation_losses(trial: Trial) -> None:
         _expect_scores(fit, SquaredError(), SquaredError(broadcast=True))
 
 
+def _bound(demand: str, test: Callable[..., None], *arguments: Any, guard: bool = False) -> Criterion:
+    """A criterion of a test that both scripts share."""
+    return Criterion(demand, update_wrapper(partial(test, *arguments), test), guard)
+
+
 ONE_UPDATE = "each training batch makes one update"
 TRAINING_MODE = "every update is computed in training mode"
 OWN_GRADIENT = "each update follows the gradient of the stated loss on its batch"
@@ -232,17 +237,20 @@ REPAIR_CLASSIFIER = Exercise(
     LESSON,
     ("repair_classifier(model, train_loader, val_loader, optimizer, epochs)",),
     (
-        criterion(ONE_UPDATE, guard=True)(partial(_updates_once_a_batch, classifier_fits)),
-        criterion(OWN_GRADIENT)(
-            partial(_follows_its_loss, classifier_fits, ("softmax-before-cross-entropy", "nll-without-log"))
+        _bound(ONE_UPDATE, _updates_once_a_batch, classifier_fits, guard=True),
+        _bound(
+            OWN_GRADIENT,
+            _follows_its_loss,
+            classifier_fits,
+            ("softmax-before-cross-entropy", "nll-without-log"),
         ),
-        criterion(TRAINING_MODE)(partial(_trains_in_training_mode, classifier_fits)),
-        criterion(EVALUATION_MODE, guard=True)(partial(_validates_in_eval_mode, classifier_fits)),
-        criterion(NO_GRAPH, guard=True)(partial(_validates_without_graph, classifier_fits)),
+        _bound(TRAINING_MODE, _trains_in_training_mode, classifier_fits),
+        _bound(EVALUATION_MODE, _validates_in_eval_mode, classifier_fits, guard=True),
+        _bound(NO_GRAPH, _validates_without_graph, classifier_fits, guard=True),
         returns_accuracies,
     ),
     hints=(
-        "Report A has a floor under its loss, and a change at update 21. Those are two mistakes.",
+        "Report A has a floor under its loss, and two passes that agree. Those are two mistakes.",
         "Ask what `cross_entropy` expects to be given. Then follow the model's mode into the second epoch.",
     ),
 )
@@ -252,16 +260,17 @@ REPAIR_REGRESSOR = Exercise(
     LESSON,
     ("repair_regressor(model, train_loader, val_loader, optimizer, scheduler, epochs)",),
     (
-        criterion(ONE_UPDATE, guard=True)(partial(_updates_once_a_batch, regressor_fits)),
-        criterion(TRAINING_MODE, guard=True)(partial(_trains_in_training_mode, regressor_fits)),
-        criterion(OWN_GRADIENT)(partial(_follows_its_loss, regressor_fits, ("loss-broadcast",))),
+        _bound(ONE_UPDATE, _updates_once_a_batch, regressor_fits, guard=True),
+        _bound(TRAINING_MODE, _trains_in_training_mode, regressor_fits, guard=True),
+        _bound(OWN_GRADIENT, _follows_its_loss, regressor_fits, ("loss-broadcast",)),
         rates_follow_epochs,
-        criterion(EVALUATION_MODE)(partial(_validates_in_eval_mode, regressor_fits)),
-        criterion(NO_GRAPH, guard=True)(partial(_validates_without_graph, regressor_fits)),
+        _bound(EVALUATION_MODE, _validates_in_eval_mode, regressor_fits),
+        _bound(NO_GRAPH, _validates_without_graph, regressor_fits, guard=True),
         returns_validation_losses,
     ),
     hints=(
-        "Report C has three symptoms: where the loss settles, how the rate falls, and two validation losses that differ.",
+        "Report C has three symptoms: where the loss settles, how the rate falls, "
+        "and two validation losses that differ.",
         "Print the shape of what is squared, in both places. Count the scheduler's steps in one epoch. "
         "Print `model.training` during validation.",
     ),
@@ -303,6 +312,11 @@ class Tuning:
         return flat_weights(model) - flat_weights(self.twin), torch.tensor(losses).view(self.epochs, -1)
 
 
+def _count_graphs(graphs: LiveGraphs, alive: list[int], layer: nn.Module, args: Any, out: Tensor) -> None:
+    alive.append(graphs.count)
+    graphs.mark(out)
+
+
 def tunings(trial: Trial) -> list[Tuning]:
     done = []
     for epochs, limit in ((2, 0.2), (1, 0.6)):
@@ -312,12 +326,14 @@ def tunings(trial: Trial) -> list[Tuning]:
         whole = nn.Sequential(*model[:-1], head)
         twin, batches = copy.deepcopy(whole), problem.batches(uneven_sizes(trial, 6))
         lr, max_norm = trial.rng.uniform(0.05, 0.1), limit * trial.rng.uniform(0.8, 1.2)
-        with watch_loop(whole) as events, watch_kept_graphs(head) as graphs:
+        alive: list[int] = []
+        counting = partial(_count_graphs, LiveGraphs(), alive)
+        with watch_loop(whole) as events, head.register_forward_hook(counting):
             returned = trial.answer(model, head, Loader(batches), lr, max_norm, epochs)
         if model[-1] is not head:
             raise Failure("head-not-replaced", "Afterwards, the model's last layer is not `head`.")
         moved = flat_weights(whole) - flat_weights(twin)
-        done.append(Tuning(twin, batches, lr, max_norm, epochs, moved, events, graphs.most, returned))
+        done.append(Tuning(twin, batches, lr, max_norm, epochs, moved, events, max([0, *alive]), returned))
     return done
 
 

@@ -24,6 +24,8 @@ class Schedule:
     epochs: int = 0
     first_epoch: int = 0
     """The number of updates in the first pass over a loader, or 0 if that is not known."""
+    full_batch: bool = False
+    """Whether every update sees the same input, so that an update is an epoch."""
     peak: float = 0.0
     later_peak: float = 0.0
     """The highest rate after the first epoch."""
@@ -58,7 +60,7 @@ def _out_of_turn(run: Schedule) -> Cause | None:
 
 
 def _too_often(run: Schedule) -> Cause | None:
-    if run.steps < 0.9 * run.updates or run.updates < 8:
+    if run.steps < 0.9 * run.updates or run.updates < 8 or run.full_batch or run.first_epoch == 1:
         return None
     each = "stepped after every update"
     if run.kind == "CosineAnnealingLR" and run.horizon and run.steps >= 1.5 * run.horizon:
@@ -66,12 +68,15 @@ def _too_often(run: Schedule) -> Cause | None:
         return f"{each}, {run.steps} times with a `T_max` of {run.horizon}, so the rate rose again", unless
     fell = f"{each}, and the rate fell from {run.peak:.3g} to {run.rate:.3g}"
     decays = run.kind in DECAYS
-    if run.below_thousandth > run.updates / 2 or (decays and run.below_tenth > 0.8 * run.updates):
+    starved = decays and run.first_epoch and run.below_tenth > 0.8 * run.updates
+    if starved or run.below_thousandth > run.updates / 2:
         return f"{fell}. Most of the {run.updates} updates had almost none of it", None
     if 4 <= run.first_epoch <= run.updates / 2.5 and run.later_peak < 0.3 * run.peak and decays:
         return f"{fell}, most of the way within the first epoch", None
     if decays and run.below_tenth > run.updates / 2:
         return f"{fell}, and was under a tenth for most of the run", "its settings count updates, not epochs"
+    if decays and 4 <= run.first_epoch <= run.updates / 2 and run.later_peak < 0.6 * run.peak:
+        return f"{fell}, much of it within the first epoch", "its settings count updates, not epochs"
     if run.kind == "ReduceLROnPlateau" and run.first_epoch >= 4:
         return f"{each}, so it reacts to the noise of single batches", "its patience counts updates"
     return None

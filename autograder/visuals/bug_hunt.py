@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from autograder.visuals.charts import BLUE, GUIDE, RIGHT, VERMILION, WRONG, Chart, label, legend, panels
 from autograder.visuals.digits import Split, batches, load_digits
 
-EPOCHS, BATCH_SIZE, LIMIT = 5, 64, 0.25
+EPOCHS, BATCH_SIZE, LIMIT = 5, 64, 0.15
 MISTAKES = (
     "none",
     "never clears",
@@ -159,8 +159,12 @@ def _classifier(device: torch.device, mistakes: Collection[str]) -> tuple[nn.Seq
     (train, validation), model = _digits(device), new_model(device)
     signs = _train(model, torch.optim.Adam(model.parameters(), lr=0.02), train.y, mistakes)
     with torch.no_grad():
+        repeated = [model(train.x) for _ in range(2)]  # in the mode that the last update had
         out = model.eval()(validation.x)
     measured = {"validation accuracy": float((out.argmax(1) == validation.y).float().mean())}
+    measured["difference between two passes in the last epoch"] = float(
+        (repeated[0] - repeated[1]).abs().mean()
+    )
     if not mistakes:
         measured["validation loss"] = float(nn.functional.cross_entropy(out, validation.y))
     return model, Report(signs, measured)

@@ -303,6 +303,15 @@ def fast_forwards_and_stops_early():
 
 
 @correct()
+def full_batch_decay():
+    (model, optimizer), (x, y) = with_sgd(net()), data()
+    scheduler = lr_scheduler.StepLR(optimizer, 3)
+    for _ in range(30):
+        update(optimizer, loss_of(model, x, y))
+        scheduler.step()
+
+
+@correct()
 def plots_a_schedule():
     _, optimizer = with_sgd(net())
     scheduler = lr_scheduler.StepLR(optimizer, 2)
