@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autograder.doctor.places import Located, Place, here
-from autograder.doctor.tensors import holds_values, signature
+from autograder.doctor.tensors import Signature, holds_values, signature
 from autograder.doctor.updates import BackwardPass, Ledger, Update, Updates
 from autograder.probes.interception import Finish, Interceptor
 from autograder.rules.clipping import Clip, clip_misplaced
@@ -40,8 +40,9 @@ class Clipping:
     def _clip(self, ledgers: list[Ledger], limit: float) -> Finish | None:
         if not all(ledger.readable for ledger in ledgers):
             return None
-        place, found = here(), {ledger: self._state(ledger, limit) for ledger in ledgers}
-        finish = self._updates.sanction(ledgers)
+        signatures = {ledger: signature(ledger.parameters) for ledger in ledgers}
+        place, found = here(), {ledger: self._state(ledger, now, limit) for ledger, now in signatures.items()}
+        finish = self._updates.sanction(signatures)
         if limit >= 1e6:  # a way to measure the norm
             return finish
         states = found.values()
@@ -53,8 +54,7 @@ class Clipping:
                 self._last[ledger.number] = place, ledger.passes[-1]
         return finish
 
-    def _state(self, ledger: Ledger, limit: float) -> Clip:
-        now = signature(ledger.parameters)
+    def _state(self, ledger: Ledger, now: Signature, limit: float) -> Clip:
         if not any(now):
             return Clip.EMPTY
         if not ledger.passes:

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autograder.doctor.places import NOWHERE, Place, caller, discards_result, place_of, users_frames
 from autograder.doctor.tensors import fingerprint, is_due, is_plain, tensors_in
-from autograder.probes.interception import RAISED, Finish, Interceptor
+from autograder.probes.interception import RAISED, Finish, Gate, Interceptor
 from autograder.probes.loop import MODE_SENSITIVE, Forward, autocast_dtype
 from autograder.probes.loss_graph import PROBABILITIES, kind
 
@@ -122,9 +122,14 @@ class Passes:
         self._ran: list[nn.Module] | None = None
         self._dropouts: set[bool] = set()
         self._last_output: tuple[weakref.ref[Tensor], Model] | None = None
-        calls.wrap(nn.Module, "__call__", self._call)
+        self._layers = Gate()
+        calls.wrap(nn.Module, "__call__", self._call, self._layers)
         calls.wrap(nn.Module, "train", self._switch)
-        calls.wrap(nn.functional, "dropout", self._dropout)
+        calls.wrap(nn.functional, "dropout", self._dropout, self._layers)
+
+    @property
+    def awaits_score(self) -> bool:
+        return bool(self._unscored)
 
     def host_read(self) -> None:
         for site in self._unscored:
@@ -159,9 +164,11 @@ class Passes:
         autocast = autocast_dtype(x.device) if x.device.type in ("cpu", "cuda", "mps", "xpu") else None
         self._ran, self._dropouts = ([module] if is_due(site.passes) else None), set()
         self.depth += 1
+        self._layers.closed = self._ran is None
 
         def finish(output: Any) -> None:
             self.depth -= 1
+            self._layers.closed = False
             ran, self._ran = self._ran, None
             if output is RAISED:
                 return

@@ -29,7 +29,7 @@ class Reads:
         self._leader: int | None = None
         self._on_gpu = False
         for name, how in WAYS.items():
-            calls.wrap(Tensor, name, partial(self._read, how))
+            calls.wrap(Tensor, name, partial(self._read, how), updates.outside_step)
         updates.on_update.append(self._update)
 
     def _update(self, update: Any) -> None:
@@ -41,6 +41,8 @@ class Reads:
             self._rounds += 1
 
     def _read(self, how: str, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._rounds >= COUNTED_UPDATES and not self._updates.passes.awaits_score:
+            return
         frame: Any = caller()
         while frame.f_back and frame.f_globals.get("__name__") == "torch._tensor":  # format strings, NumPy
             frame = frame.f_back

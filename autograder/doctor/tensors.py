@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 Signature = list[tuple[int, int] | None]
+CONTAINERS = (tuple, list, Mapping)
 
 
 def tensors_in(value: Any, depth: int = 2) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif depth and isinstance(value, list | tuple | Mapping):
+    elif depth and isinstance(value, CONTAINERS):
         for entry in islice(value.values() if isinstance(value, Mapping) else value, 8):
             yield from tensors_in(entry, depth - 1)
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autograder.doctor.passes import Graph, Model, Passes, Site
 from autograder.doctor.places import Place, here
 from autograder.doctor.tensors import Signature, fingerprint, holds_values, is_due, signature, tensors_in
-from autograder.probes.interception import RAISED, Finish, Interceptor
+from autograder.probes.interception import RAISED, Finish, Gate, Interceptor
 from autograder.probes.loss_graph import is_mean, kind, nodes_behind, peel_factors
 
 CLOSELY_WATCHED = 32
@@ -51,6 +50,8 @@ class Ledger:
     parameters: list[Tensor] = field(default_factory=list)
     """Smallest first, as those are the cheapest to read."""
     ids: set[int] = field(default_factory=set)
+    readable: bool = False
+    """Whether all are plain tensors, and not sharded ones."""
     updates: int = 0
     backward_passes: int = 0
     passes: list[BackwardPass] = field(default_factory=list)
@@ -68,11 +69,9 @@ class Ledger:
     def hold(self, parameters: list[Tensor]) -> None:
         if (ids := set(map(id, parameters))) != self.ids:
             self.parameters = sorted(parameters, key=lambda p: 0 if nn.parameter.is_lazy(p) else p.numel())
-            self.ids, self._trains = ids, {}
-
-    @property
-    def readable(self) -> bool:
-        return all(type(p) in (Tensor, nn.Parameter) and p.is_leaf for p in self.parameters)
+            self.ids, self._trains, self.readable = ids, {}, False
+        if not self.readable:  # lazy parameters become plain ones
+            self.readable = all(type(p) in (Tensor, nn.Parameter) and p.is_leaf for p in self.parameters)
 
     def trains(self, model: Model) -> bool:
         if model not in self._trains:
@@ -106,7 +105,8 @@ class Updates:
         self.on_optimizer: list[Callable[[Ledger], None]] = []
         self.passes = Passes(calls, lambda: self.count)
         self._calls, self._limit = calls, limit
-        self._ledgers = WeakIdKeyDictionary()
+        self._ledgers: dict[int, Ledger] = {}
+        """By the id of a living optimizer."""
         self._manual: Ledger | None = None
         self._manual_weights: list[Any] = []
         self._calls_from: dict[Place, int] = {}
@@ -114,6 +114,7 @@ class Updates:
         self._bare: dict[Place, Site] = {}
         self._scaled: tuple[weakref.ref[Tensor], weakref.ref[Any]] | None = None
         self._in_backward = False
+        self.outside_step = Gate()
         self._stepping: tuple[Optimizer, bool] | None = None
         calls.wrap(torch.autograd, "backward", self._backward)
         calls.wrap(torch.autograd, "grad", self._grad)
@@ -133,9 +134,10 @@ class Updates:
             self._calls.safely(listener, *event)
 
     def _ledger(self, optimizer: Optimizer) -> Ledger:
-        if new := (ledger := self._ledgers.get(optimizer)) is None:
+        if new := (ledger := self._ledgers.get(id(optimizer))) is None:
             self.optimizers += 1
-            ledger = self._ledgers[optimizer] = Ledger(self.optimizers, here())
+            ledger = self._ledgers[id(optimizer)] = Ledger(self.optimizers, here())
+            weakref.finalize(optimizer, self._ledgers.pop, id(optimizer), None)
             self._manual = None
         ledger.hold([p for group in optimizer.param_groups for p in group["params"]])
         if new:
@@ -158,13 +160,15 @@ class Updates:
 
     def _unscale(self, scaler: Any, optimizer: Any) -> Finish:
         ids = {id(p) for group in optimizer.param_groups for p in group["params"]}  # it may be a wrapper
-        return self.sanction([ledger for ledger in self.ledgers if ledger.ids & ids], unscales=True)
+        return self.sanction(
+            {each: signature(each.parameters) for each in self.ledgers if each.ids & ids}, unscales=True
+        )
 
-    def sanction(self, ledgers: list[Ledger], *, unscales: bool = False) -> Finish:
+    def sanction(self, ledgers: dict[Ledger, Signature], *, unscales: bool = False) -> Finish:
         """Lets PyTorch's own functions change the gradients without that counting as the user's doing."""
-        for ledger in ledgers:
+        for ledger, now in ledgers.items():
             ledger.unscaled |= unscales
-            ledger.rescaled |= signature(ledger.parameters) != ledger.after_backward
+            ledger.rescaled |= now != ledger.after_backward
 
         def finish(_: Any) -> None:
             for ledger in ledgers:
@@ -177,7 +181,7 @@ class Updates:
         before = self.count
 
         def finish(result: Any) -> None:
-            if result is not RAISED and self.count == before and optimizer in self._ledgers:
+            if result is not RAISED and self.count == before and id(optimizer) in self._ledgers:
                 self._update(self._ledger(optimizer), optimizer)  # skipped for an overflow
                 self._close(self._ledger(optimizer))
 
@@ -195,6 +199,7 @@ class Updates:
     def _backward(self, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Finish | None:
         if self._in_backward:
             return None
+        self.outside_step.closed = False  # in case a step ended in an exception
         if self._manual:
             self._notice_manual_update(self._manual)
         losses = [tensor for tensor in tensors_in(tensors) if tensor.grad_fn is not None]
@@ -280,11 +285,12 @@ class Updates:
             return
         if self._stepping and self._stepping[1] and self._stepping[0] is not optimizer:
             return  # a wrapper's inner optimizer
-        known = optimizer in self._ledgers
+        known = id(optimizer) in self._ledgers
         ledger = self._ledger(optimizer)
         closure = any(map(callable, (*args[1:], *kwargs.values())))
         again = self._stepping is not None and self._stepping[0] is optimizer and self._stepping[1]
         self._stepping = optimizer, not closure
+        self.outside_step.closed = not closure
         if not closure and not again:  # a closure computes the gradients inside `step()`
             self._update(ledger, optimizer, known)
 
@@ -292,7 +298,8 @@ class Updates:
         if self._stepping is None or self._stepping[0] is not optimizer:
             return
         counted, self._stepping = self._stepping[1], None
-        ledger = self._ledgers[optimizer]
+        self.outside_step.closed = False
+        ledger = self._ledgers[id(optimizer)]
         if not counted:
             self._update(ledger, optimizer)
         self._close(ledger)

@@ -30,6 +30,15 @@ def _never_compile(function: Callable[..., Any]) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
+class Gate:
+    """While it is closed, calls skip their observer, at almost no cost."""
+
+    closed = False
+
+
+ALWAYS_OPEN = Gate()
+
+
 class Interceptor(ExitStack):
     """Observers run only in the thread that made this. `close()` puts everything back."""
 
@@ -53,10 +62,10 @@ class Interceptor(ExitStack):
             eval_frame.set_eval_frame(compiler)
             self.thread = thread
 
-    def observed(self, original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+    def observed(self, original: Callable[..., Any], observer: Observer, gate: Gate) -> Callable[..., Any]:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self.thread != get_ident():
+            if is_compiling() or gate.closed or self.thread != get_ident():
                 return original(*args, **kwargs)
             finish = self.safely(observer, *args, **kwargs)
             if finish is None:
@@ -72,12 +81,12 @@ class Interceptor(ExitStack):
         _never_compile(wrapper)
         return wrapper
 
-    def wrap(self, owner: Any, name: str, observer: Observer) -> None:
+    def wrap(self, owner: Any, name: str, observer: Observer, gate: Gate = ALWAYS_OPEN) -> None:
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
             self.callback(delattr, owner, name)
-        setattr(owner, name, self.observed(getattr(owner, name), observer))
+        setattr(owner, name, self.observed(getattr(owner, name), observer, gate))
 
     def hook(self, observer: Callable[..., None]) -> Callable[..., None]:
         """An observer in the form of one of PyTorch's own hooks."""
