@@ -19,6 +19,7 @@ from tests.corpus import (
     batches,
     data,
     loader,
+    look_alikes,
     loss_of,
     mistakes,
     net,
@@ -60,8 +61,9 @@ def test_look_alike_gets_no_error(case):
     assert found(report, case.notes) == [], str(report)
 
 
-def test_corpus_covers_fifteen_mistakes():
+def test_corpus_covers_fifteen_mistakes_and_their_look_alikes():
     assert len({case.mistake for case in FAULTY}) == 15
+    assert sum(case.run.__module__ == look_alikes.__name__ for case in CORRECT) >= 25
 
 
 @pytest.mark.parametrize("case", FAULTY + CORRECT, ids=str)

@@ -17,6 +17,8 @@ from autograder.probes.interception import RAISED, Finish, Gate, Interceptor
 from autograder.probes.loop import MODE_SENSITIVE, Forward, autocast_dtype
 from autograder.probes.loss_graph import PROBABILITIES, kind
 
+RECOMPUTING = "torch.utils.checkpoint"
+"""Its passes without a graph are repeated inside the backward pass."""
 MOST_SITES = 2000
 MOST_FINGERPRINTS = 500
 MOST_PHASES = 100
@@ -82,7 +84,12 @@ class Graph:
 
     def __call__(self, gradients: object) -> None:
         self.spent = self.site.forward.backpropagated = self.site.model.backpropagated = True
-        self._reached[self.site] = None
+        if self.site not in self._reached:  # a backward pass meets the later models first
+            model = self.site.model
+            model.feeds_another |= any(
+                s.model is not model and s.model.follows_another for s in self._reached
+            )
+            self._reached[self.site] = None
 
 
 def _depends_on_mode(layer: nn.Module) -> bool:
@@ -121,7 +128,6 @@ class Passes:
         self._unscored: dict[Site, None] = {}
         self._ran: list[nn.Module] | None = None
         self._dropouts: set[bool] = set()
-        self._last_output: tuple[weakref.ref[Tensor], Model] | None = None
         self._layers = Gate()
         calls.wrap(nn.Module, "__call__", self._call, self._layers)
         calls.wrap(nn.Module, "train", self._switch)
@@ -187,7 +193,7 @@ class Passes:
         if (model := self._models.get(module)) is None:
             if next(module.parameters(), None) is None and not _depends_on_mode(module):
                 return None
-            inner = module._modules.get("_orig_mod", module)
+            inner = module._orig_mod if "_orig_mod" in module._modules else module
             model = self._models[module] = Model(weakref.ref(module), type(inner).__name__)
         frames = list(islice(users_frames(), 8))
         stack = tuple((id(each.f_code), each.f_lineno) for each in frames)
@@ -199,7 +205,7 @@ class Passes:
                 place_of(outside[0]) if outside else NOWHERE,
                 torch.is_grad_enabled(),
                 module.training,
-                discarded=discards_result(frame),
+                discarded=discards_result(frame) or frame.f_globals.get("__name__") == RECOMPUTING,
                 deliberate=bool(outside) and model.switched_on_by is outside[0].f_code,
                 first_update=self._updates(),
             )
@@ -220,8 +226,6 @@ class Passes:
             site.first_inputs.append(fingerprint(x))
         if not site.forward.backpropagated:
             site.forward.graphs_alive = max(site.forward.graphs_alive, len(site.graphs))
-        if self._last_output and self._last_output[0]() is x and self._last_output[1] is not model:
-            self._last_output[1].feeds_another = True
         model.follows_another |= x.grad_fn is not None
         for other in [each for each in self._unscored if each.model is model and each.place != site.place]:
             del self._unscored[other]
@@ -262,8 +266,6 @@ class Passes:
             graph = Graph(site, self.reached)
             for tensor in tracked:
                 tensor.grad_fn.register_prehook(graph)  # type: ignore[union-attr]
-        if outputs:
-            self._last_output = weakref.ref(outputs[0]), site.model
         if site.forward.backpropagated:
             site.model.switched_on_by = None
             return
