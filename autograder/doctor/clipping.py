@@ -47,6 +47,10 @@ class Clipping:
             return finish
         states = found.values()
         state = next((each for each in (Clip.READY, Clip.SCALED, Clip.SPENT) if each in states), Clip.EMPTY)
+        if not ledgers and self._calls[place][Clip.READY] == 1:
+            state = Clip.EXHAUSTED
+        if state is Clip.SPENT and limit >= 1e3:  # logs the norm that the update used
+            return finish
         self._calls[place][state] += 1
         for ledger in ledgers:
             self._serves[place] = ledger.number

@@ -42,9 +42,15 @@ class Modes:
             stuck = self._trained_by.get(model) == update.ledger.number
             harmful = any(each.has_dropout or each.has_blank_statistics for each in own)
             alone = not any(each.training for each in sites)
+            used = [p for reference in site.used.values() if (p := reference()) is not None]
+            whole = all(p.requires_grad and id(p) in update.ledger.ids for p in used)  # else a linear probe
             layer = site.forward.evaluating[0]
             evidence = f"From update {update.number}, {model.name} trained with {layer} in evaluation mode."
-            unless = None if stuck or (harmful and alone) else "these layers are meant to stay as they are"
+            unless = (
+                None
+                if stuck or (harmful and alone and whole)
+                else "these layers are meant to stay as they are"
+            )
             self._found[model] = replace(finding, evidence=evidence, unless=unless), site.place
 
     def findings(self, finished: bool) -> Iterator[Located]:
@@ -67,8 +73,10 @@ class Modes:
         builds_graph = site.forward.builds_graph
         if builds_graph and (self._updates.starved or (site.rounds == 1 and not finished)):
             return False, None  # these were meant to be back-propagated
-        if not site.training:
+        if not site.training or site.tiled:
             return True, SAMPLING
+        if site.refills_statistics and not in_most_steps(site):
+            return site.scored, "these passes only refresh BatchNorm's statistics"
         if in_most_steps(site):
             if model.backpropagated and site.scored and site.reopened >= site.rounds / 2:
                 return True, SAMPLING if site.repeating_rounds else None

@@ -42,6 +42,8 @@ def _hidden(site: Site, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 for number, tensor in enumerate(tensors_in(value)):
                     if isinstance(tensor, nn.Parameter):
                         yield f"`{name}[{number}]`", tensor
+                    elif tensor is value and tensor.is_leaf and tensor.requires_grad:
+                        yield f"`{name}`", tensor
 
 
 class Parameters:
@@ -107,7 +109,8 @@ class Parameters:
             for name, tensor in _hidden(site, module) if strays else ():
                 if strays.pop(id(tensor), None) is not None:
                     place = self._promised.get(tensor)
-                    why = Neglect.NEVER_STEPPED if place else Neglect.UNREGISTERED
+                    plain = Neglect.UNREGISTERED if isinstance(tensor, nn.Parameter) else Neglect.PLAIN
+                    why = Neglect.NEVER_STEPPED if place else plain
                     self._suspect(site.model, name, tensor, why, place or self._optimizer_place(site.place))
         for number, tensor in enumerate(p for p in strays.values() if isinstance(p, nn.Parameter)):
             name = f"parameter {number}, of shape {tuple(tensor.shape)}"

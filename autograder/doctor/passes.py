@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autograder.doctor.places import NOWHERE, Place, caller, discards_result, place_of, users_frames
-from autograder.doctor.tensors import fingerprint, is_due, is_plain, tensors_in
+from autograder.doctor.tensors import fingerprint, is_due, is_plain, repeats_its_rows, tensors_in
 from autograder.probes.interception import RAISED, Finish, Gate, Interceptor
 from autograder.probes.loop import MODE_SENSITIVE, Forward, autocast_dtype
 from autograder.probes.loss_graph import PROBABILITIES, kind
@@ -57,6 +57,10 @@ class Site:
     """What the passes looked like, for the rules."""
     has_dropout: bool = False
     has_blank_statistics: bool = False
+    refills_statistics: bool = False
+    """Whether it began on BatchNorm statistics that were reset after training."""
+    tiled: bool = False
+    """Whether its first batch held several copies of each sample."""
     used: dict[str, weakref.ref[Tensor]] = field(default_factory=dict)
     """The parameters of the layers that ran, registered or not, by a description."""
     trainable: int = -1
@@ -255,6 +259,10 @@ class Passes:
         site.forward.training, site.forward.evaluating = modes[True], modes[False]
         norms = [layer for layer in sensitive if isinstance(layer, nn.modules.batchnorm._NormBase)]
         site.has_dropout = bool(self._dropouts) or len(norms) < len(sensitive)
+        if site.passes == 1 and site.training and site.model.backpropagated:
+            site.refills_statistics = any(
+                layer.training and layer.num_batches_tracked == 1 for layer in norms
+            )
         if not site.training and site.grad_enabled:
             site.has_blank_statistics = any(layer.num_batches_tracked == 0 for layer in norms)
 
@@ -270,6 +278,8 @@ class Passes:
             site.model.switched_on_by = None
             return
         self._unscored[site] = None
+        if site.passes == 1 and site.has_dropout and site.forward.training and not tracked:
+            site.tiled = repeats_its_rows(x)
         if site.forward.training and site.passes <= MOST_FINGERPRINTS:
             self._compare_input(site, fingerprint(x))
 

@@ -53,10 +53,13 @@ def caller() -> FrameType:
 
 
 def discards_result(frame: FrameType) -> bool:
-    """Whether the call that this frame is making is a statement of its own."""
-    return _next_operation(frame.f_code, frame.f_lasti) == "POP_TOP"
+    """Whether the call that this frame is making is a statement of its own, or is assigned to `_`."""
+    return _discards(frame.f_code, frame.f_lasti)
 
 
 @lru_cache(maxsize=256)
-def _next_operation(code: CodeType, offset: int) -> str:
-    return next((step.opname for step in dis.get_instructions(code) if step.offset > offset), "")
+def _discards(code: CodeType, offset: int) -> bool:
+    step = next((step for step in dis.get_instructions(code) if step.offset > offset), None)
+    if step is None:
+        return False
+    return step.opname == "POP_TOP" or (step.opname.startswith("STORE_") and step.argval == "_")

@@ -35,6 +35,15 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...] | None:
     return tensor.shape, float(values.sum()), float(values[::3].square().sum())
 
 
+def repeats_its_rows(batch: Tensor) -> bool:
+    """Whether every sample in the batch is there more than once."""
+    if not is_plain(batch) or batch.is_complex() or batch.dim() < 2 or not batch.numel():
+        return False
+    rows = batch.detach().flatten(1)
+    rows = rows[:, :: rows.shape[1] // 64 + 1].cpu().double()
+    return bool((rows.unique(dim=0, return_counts=True)[1] > 1).all())
+
+
 def signature(parameters: Iterable[Tensor]) -> Signature:
     """Changes when a `.grad` is replaced or written to, except through `.data`. It waits for no device."""
     return [None if (grad := p.grad) is None else (id(grad), grad._version) for p in parameters]

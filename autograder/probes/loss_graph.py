@@ -57,7 +57,7 @@ def _operand(node: Any) -> Any:
 
 def _source(node: Any) -> str:
     source = _operand(node)
-    while kind(source) in RESHAPES:
+    while kind(source) in RESHAPES or kind(source) == "Clamp":
         source = _operand(source)
     return "Softmax" if source is not None and PROBABILITIES in source.metadata else kind(source)
 
@@ -99,11 +99,21 @@ def _built_in_spread(node: Any) -> Iterator[Spread]:
         yield Spread(node, _shape(*expand.next_functions[0]), _shape(expand), mutual)
 
 
-def _written_out_spread(reduction: Any) -> Iterator[Spread]:
-    """Covers `((a - b) ** 2).mean()`, the L1 loss, and `(losses * weights).mean()`."""
-    node = _operand(reduction)
+def _terms(node: Any, depth: int = 3) -> Iterator[Any]:
+    """The parts of an element-wise loss that has several, such as a cross-entropy or a Huber loss."""
+    node = peel_factors(node)[0]
+    if kind(node) in ("Neg", "Add", "Where") and depth:
+        for term, _ in _tracked(node):
+            yield from _terms(term, depth - 1)
+    else:
+        yield node
+
+
+def _written_out_spread(node: Any) -> Iterator[Spread]:
+    """Covers `(a - b) ** 2`, `(a - b).abs()` and `losses * weights`."""
     if kind(node) in ("Pow", "Abs") or (kind(node) == "Mul" and len(set(node.next_functions)) == 1):
         node = _operand(node)
+        node = _operand(node) if kind(node) == "Abs" else node
         if kind(node) != "Sub":
             return
     elif kind(node) != "Mul":
@@ -116,7 +126,8 @@ def _written_out_spread(reduction: Any) -> Iterator[Spread]:
         weights = _saved(node, "other" if _operand(node) is not None else "self")
         if not isinstance(weights, Tensor) or weights.numel() != math.prod(shape):
             return
-    if kind(edge[0]) != "Unsqueeze":  # an axis that was added by hand is there to be broadcast
+    source = _operand(edge[0]) if kind(edge[0]) == "Log" else edge[0]
+    if kind(source) != "Unsqueeze":  # an axis that was added by hand is there to be broadcast
         yield Spread(node, shape, _shape(node), mutual=False)
 
 
@@ -125,7 +136,8 @@ def spread_operands(nodes: list[Any]) -> Iterator[Spread]:
         if kind(node) in ELEMENTWISE_LOSSES:
             yield from _built_in_spread(node)
         elif kind(node) in ("Mean", "Sum") and not _shape(node):
-            yield from _written_out_spread(node)
+            for term in _terms(_operand(node)):
+                yield from _written_out_spread(term)
 
 
 def peel_factors(node: Any) -> tuple[Any, list[float]]:

@@ -11,6 +11,7 @@ class Clip(Enum):
 
     READY = "the finished gradient"
     EMPTY = "no gradient, because it ran before `backward()`, after clearing, or on no parameters"
+    EXHAUSTED = "no parameters, because the first call had used up the generator from `parameters()`"
     SPENT = "only a gradient that `step()` had already used"
     SCALED = "a gradient that still carried the scaler's factor"
     PARTIAL = "a partial sum, to which later micro-batches were added"
@@ -23,7 +24,7 @@ def clip_misplaced(calls: Counter[Clip]) -> Finding | None:
     if idle == total >= 2:
         found = max(Clip.EMPTY, Clip.SPENT, key=calls.__getitem__)
     else:
-        found = max(Clip.SCALED, Clip.PARTIAL, key=calls.__getitem__)
+        found = max(Clip.SCALED, Clip.PARTIAL, Clip.EXHAUSTED, key=calls.__getitem__)
     if (idle < total and calls[found] < max(2, total / 3)) or total < 2:
         return None
     return Finding("clip-misplaced", f"In {calls[found]} of {total} calls, clipping found {found.value}.")

@@ -8,6 +8,7 @@ from autograder.rules import Finding
 
 class Neglect(Enum):
     UNREGISTERED = "The model uses them without having registered them, so `parameters()` leaves them out."
+    PLAIN = "They require gradients, but are not `nn.Parameter`s, so `parameters()` leaves them out."
     REBUILT = "They are made anew in each forward pass."
     REPLACED = "The optimizer holds other parameters, which the model does not use."
     THAWED = "They were unfrozen after the optimizer was built, and never added to it."
@@ -18,6 +19,7 @@ class Neglect(Enum):
 
 
 INTENTIONS = {
+    Neglect.PLAIN: "their gradients are only there to be read",
     Neglect.LEFT_OUT: "they are meant to stay fixed, which `requires_grad_(False)` does more cheaply",
     Neglect.CUT_OFF: "the graph is cut there on purpose, or their output is not meant to be in the loss",
 }

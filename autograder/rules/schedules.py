@@ -64,7 +64,8 @@ def _too_often(run: Schedule) -> Cause | None:
         return None
     each = "stepped after every update"
     if run.kind == "CosineAnnealingLR" and run.horizon and run.steps >= 1.5 * run.horizon:
-        unless = None if run.steps > 2 * run.horizon else "the rate is meant to rise again"
+        cycles = run.steps <= 2 * run.horizon or run.horizon == run.first_epoch
+        unless = "the rate is meant to rise again" if cycles else None
         return f"{each}, {run.steps} times with a `T_max` of {run.horizon}, so the rate rose again", unless
     fell = f"{each}, and the rate fell from {run.peak:.3g} to {run.rate:.3g}"
     decays = run.kind in DECAYS

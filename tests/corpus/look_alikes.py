@@ -332,3 +332,65 @@ def scripted_and_traced():
 
     for model in (torch.jit.script(Net()), torch.fx.symbolic_trace(Net())):
         train(*with_sgd(model))
+
+
+@correct("eval-in-train-mode")
+def resets_and_refills_batchnorm():
+    model, optimizer = with_sgd(net(nn.BatchNorm1d(8)))
+    train(model, optimizer)
+    model[1].reset_running_stats()
+    accuracy(model, loader())
+
+
+@correct()
+def refreshes_batchnorm_into_a_throwaway_name():
+    model, optimizer = with_sgd(net(nn.BatchNorm1d(8)))
+    for _ in range(3):
+        train(model, optimizer)
+        with torch.no_grad():
+            for x, _ in loader():
+                _ = model(x)
+        model[1].running_mean.sum().item()
+
+
+@correct("eval-in-train-mode")
+def monte_carlo_dropout_in_one_batch():
+    (model, optimizer), (x, _) = with_sgd(net(nn.Dropout())), data()
+    train(model, optimizer)
+    with torch.no_grad():
+        model(x.repeat(5, 1)).view(5, -1, 3).std(0).mean().item()
+
+
+@correct("train-in-eval-mode")
+def linear_probe_in_eval_mode():
+    model = net(nn.Dropout()).eval()
+    model[0].requires_grad_(False)
+    train(model, SGD(model[-1].parameters(), 0.1))
+
+
+@correct("scheduler-misplaced")
+def cosine_that_turns_each_epoch():
+    model, optimizer = with_sgd(net())
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, len(loader()))
+    for x, y in batches(4):
+        update(optimizer, loss_of(model, x, y))
+        scheduler.step()
+
+
+@correct()
+def logs_the_norm_after_the_step():
+    model, optimizer = with_sgd(net())
+    for x, y in batches():
+        update(optimizer, loss_of(model, x, y))
+        clip_grad_norm_(model.parameters(), 1e4)
+
+
+@correct()
+def quantile_and_ranking_losses():
+    model, optimizer = with_sgd(net())
+    for x, y in batches():
+        z = model(x)
+        distance = (x[:, None, :3] - z[:, :, None]).abs()
+        quantile = torch.where(distance < 1, 0.5 * distance**2, distance - 0.5).mean()
+        p, above = (z[:, :1] - z[:, 0]).sigmoid(), (y[:, None] > y).float()
+        update(optimizer, quantile - (above * p.log() + (1 - above) * (1 - p).log()).mean())

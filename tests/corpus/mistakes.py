@@ -544,3 +544,48 @@ def schedules_a_replaced_optimizer(wrong):
     for _ in range(3):
         train(model, second)
         scheduler.step()
+
+
+@faulty("loss-broadcast")
+def column_against_row_in_a_written_out_cross_entropy(wrong):
+    def criterion(out, y):
+        p, y = out.sigmoid(), (y > 0).float()
+        return -(y * p.log() + (1 - y) * (1 - p).log()).mean()
+
+    regression(criterion, wrong)
+
+
+@faulty("loss-broadcast")
+def column_against_row_in_a_written_out_huber(wrong):
+    def criterion(out, y):
+        distance = (out - y).abs()
+        return torch.where(distance < 1, 0.5 * distance**2, distance - 0.5).mean()
+
+    regression(criterion, wrong)
+
+
+@faulty("softmax-before-cross-entropy")
+def clamped_probabilities(wrong):
+    model, optimizer = with_sgd(net())
+    for x, y in batches():
+        probabilities = model(x).softmax(1).clamp(min=1e-7)
+        update(optimizer, F.cross_entropy(probabilities if wrong else probabilities.log(), y))
+
+
+@faulty("clip-misplaced")
+def clips_a_used_up_generator(wrong):
+    model, optimizer = with_sgd(net())
+    parameters = model.parameters() if wrong else list(model.parameters())
+    for x, y in batches():
+        optimizer.zero_grad()
+        loss_of(model, x, y).backward()
+        clip_grad_norm_(parameters, 1.0)  # here
+        optimizer.step()
+
+
+@faulty("untrained-parameters", "note")
+def plain_tensor_for_a_parameter(wrong):
+    model = net()
+    model.gain = torch.ones(3, requires_grad=True) if wrong else nn.Parameter(torch.ones(3))
+    model.register_forward_hook(lambda model, x, out: out * model.gain)
+    train(*with_sgd(model))
