@@ -34,6 +34,19 @@ def test_imports_run_one_way():
     assert {path.name for path in PACKAGE.iterdir() if path.is_dir()} <= PLAIN.union(*LAYERS, {"__pycache__"})
 
 
+def test_no_lesson_depends_on_another():
+    modules = {lesson.name[3:] for lesson in course.lessons()}
+    crossing = [
+        f"{part}/{module}.py imports {name}"
+        for part in ("exercises", "visuals", "mistakes")
+        for module in modules
+        if (path := PACKAGE / part / f"{module}.py").exists()
+        for name in imports_of(path)
+        if name.startswith(f"autograder.{part}.") and name.split(".")[2] in modules
+    ]
+    assert crossing == []
+
+
 def test_only_publishing_and_the_classroom_need_nbgrader():
     for path in PACKAGE.rglob("*.py"):
         if path.relative_to(PACKAGE).parts[0] not in ("classroom", "publish"):

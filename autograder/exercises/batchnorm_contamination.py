@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from autograder.grading.compare import Suspect, close, expect_close, expect_float
 from autograder.grading.evaluation import (
-    ModelState,
+    Pass,
     changed,
     expect_evaluation_mode,
     expect_forward_pass,
@@ -23,13 +23,12 @@ from autograder.grading.evaluation import (
     expect_same_modes,
     expect_same_weights,
     reference_outputs,
+    run_over,
 )
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
 from autograder.grading.means import expect_mean_per_sample
 from autograder.grading.problems import (
-    Batch,
     FixedDropout,
-    Loader,
     Problem,
     classifier,
     image_classifier,
@@ -38,28 +37,9 @@ from autograder.grading.problems import (
     uneven_sizes,
 )
 from autograder.grading.updates import Run, expect_batch_gradients, expect_one_step_each
-from autograder.probes.loop import MODE_SENSITIVE, Event, Forward, flat_weights, only, watch_loop
+from autograder.probes.loop import MODE_SENSITIVE, Forward, flat_weights, only
 
 LESSON = "07_batchnorm_contamination"
-
-
-@dataclass(frozen=True)
-class Pass:
-    """One call of an answer over a loader."""
-
-    problem: Problem
-    batches: list[Batch]
-    events: list[Event]
-    returned: Any
-    before: ModelState
-    after: ModelState
-
-
-def run_over(trial: Trial, problem: Problem, batches: list[Batch], *more: object, grad: bool = True) -> Pass:
-    loader = Loader(batches)
-    with torch.set_grad_enabled(grad), watch_loop(problem.model, problem.optimizer) as events:
-        before, returned = ModelState.of(problem.model), trial.answer(problem.model, loader, *more)
-        return Pass(problem, batches, events, returned, before, ModelState.of(problem.model))
 
 
 # evaluate

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import lr_scheduler
 
-from autograder.exercises.gradient_accumulation import weighting_suspects
-from autograder.exercises.training_step import clipped
+from autograder.grading.accumulation import weighting_suspects
+from autograder.grading.clipping import clipped, clipping_suspects
 from autograder.grading.compare import Suspect, close, expect_close, expect_floats, kind_of, multiple
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.problems import Batch, Loader, Problem, join, problems, uneven_sizes
@@ -206,21 +206,15 @@ def clipped_runs(trial: Trial) -> list[Clipping]:
 def window_suspects(clipping: Clipping, update: Update) -> Iterator[Suspect]:
     problem, limit = clipping.run.problem, clipping.max_norm
     window, got = clipping.windows[update.number - 1], update.step.gradient
-    raw, seen = update.gradient, f"The gradient at update {update.number} was"
-    yield "clip-misplaced", raw, f"{seen} {got.norm():.3g} long, above the limit of {limit:.3g}."
-    each = [clipped(part, limit) for part in raw.split([p.numel() for p in problem.twin.parameters()])]
-    for value, how in (
-        (raw * limit / raw.norm(), "within the limit, and was scaled up"),
-        (raw.clamp(-limit, limit), "clipped by its elements, one by one"),
-        (torch.cat(each), "clipped for each parameter on its own"),
-    ):
-        yield "wrong-clipping", value, f"{seen} {how}."
+    what = f"The gradient at update {update.number}"
+    seen = f"{what} had norm {got.norm():.3g}. The limit is {limit:.3g}."
+    yield from clipping_suspects(update.gradient, limit, problem.twin, seen)
     samples = sum(len(x) for x, _ in window)
     parts = [problem.reference(update.step.before, batch)[1] * len(batch[0]) / samples for batch in window]
     partial_sum = torch.zeros_like(got)
     for part in parts:
         partial_sum = clipped(partial_sum, limit) + part
-    seen += " clipped"
+    seen = f"{what} was clipped"
     yield "clip-misplaced", clipped(partial_sum, limit), f"{seen} after each micro-batch, still unfinished."
     yield "clip-misplaced", partial_sum, f"{seen} before each backward pass, and not after the last."
     yield from weighting_suspects(problem, update.step.before, window)

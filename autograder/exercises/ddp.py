@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
-from autograder.exercises.gradient_accumulation import expect_one_graph_at_a_time
+from autograder.grading.accumulation import expect_one_graph_at_a_time
 from autograder.grading.compare import Suspect, close, expect_close, expect_float, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, forbid
 from autograder.grading.problems import (

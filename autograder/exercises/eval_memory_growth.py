@@ -1,19 +1,19 @@
 """Lesson 08: what an evaluation loop keeps alive."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autograder.grading.compare import Suspect, expect_close, expect_detached, expect_tensor
 from autograder.grading.evaluation import (
+    Pass,
     expect_evaluation_mode,
     expect_forward_pass,
     expect_no_graph,
     reference_outputs,
+    run_over,
 )
 from autograder.grading.exercise import Exercise, Failure, Trial, criterion, forbid
 from autograder.grading.problems import (
@@ -27,28 +27,10 @@ from autograder.grading.problems import (
     problems,
     uneven_sizes,
 )
-from autograder.probes.loop import Event, watch_loop
 from autograder.probes.memory import LiveBytes
 from autograder.rules.graphs import unused_graph
 
 LESSON = "08_eval_memory_growth"
-
-
-@dataclass(frozen=True)
-class Pass:
-    problem: Problem
-    batches: list[Batch]
-    events: list[Event]
-    returned: Any
-
-    def outputs(self) -> list[Tensor]:
-        return [reference_outputs(self.problem, x, self.events) for x, _ in self.batches]
-
-
-def run_over(trial: Trial, problem: Problem, batches: list[Batch], *more: object) -> Pass:
-    loader = Loader(batches)
-    with torch.enable_grad(), watch_loop(problem.model) as events:
-        return Pass(problem, batches, events, trial.answer(problem.model, loader, *more))
 
 
 def growth_per_batch(trial: Trial, problem: Problem, batch: Batch, *more: object) -> float:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autograder.exercises.gradient_accumulation import expect_one_graph_at_a_time, mix
-from autograder.exercises.training_step import clipped
+from autograder.grading.accumulation import expect_one_graph_at_a_time, mix
 from autograder.grading.autocast import expect_mixed_precision
+from autograder.grading.clipping import clipped, clipping_suspects
 from autograder.grading.compare import Suspect, close, describe_factor, expect_close, kind_of, multiple
 from autograder.grading.exercise import Criterion, Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.problems import (
@@ -313,13 +313,8 @@ def update_suspects(call: Call, got: Tensor, what: str) -> Iterator[Suspect]:
     seen += f" and a limit of {limit:.3g}."
     if any(close(got.norm() * call.scale, each) for each in (limit, *USUAL_LIMITS)):
         yield "clip-misplaced", got, f"{seen} It was clipped while it still carried the scale."
-    yield "clip-misplaced", true, f"{seen} It was not clipped."
-    yield "wrong-clipping", true * limit / true.norm(), f"{seen} It was within the limit, and was scaled up."
-    sizes = [parameter.numel() for parameter in call.problem.twin.parameters()]
     for scale in (1, call.scale):
-        each = torch.cat([clipped(part, limit / scale) for part in true.split(sizes)])
-        yield "wrong-clipping", each, f"{seen} Each parameter was clipped on its own."
-        yield "wrong-clipping", true.clamp(-limit / scale, limit / scale), f"{seen} Each element was clipped."
+        yield from clipping_suspects(true, limit / scale, call.problem.twin, seen)
     if count > 1:
         for mistake, weights, how in (
             ("unscaled-accumulation", [1.0] * count, f"is the sum of {count} means"),

@@ -8,47 +8,15 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
+from autograder.grading.accumulation import expect_one_graph_at_a_time, mix, weighting_suspects
 from autograder.grading.compare import Suspect, describe_factor, expect_close, multiple
-from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
+from autograder.grading.exercise import Exercise, Failure, Trial, criterion, forbid
 from autograder.grading.problems import Batch, Loader, Problem, join, make_problem, problems, uneven_sizes
 from autograder.grading.updates import Run, expect_one_step_each, expect_training_mode, wrong_updates
 from autograder.probes.loop import Event, Forward, Step, flat_gradient, flat_weights, only, watch_loop
-from autograder.rules.graphs import graphs_pile_up
 from autograder.rules.modes import train_in_eval_mode
 
 LESSON = "05_gradient_accumulation"
-
-
-def mix(gradients: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    return torch.stack([g * weight for g, weight in zip(gradients, weights, strict=True)]).sum(dim=0)
-
-
-def weighting_suspects(
-    problem: Problem, weights: Tensor, micro_batches: Sequence[Batch]
-) -> Iterator[Suspect]:
-    """The usual wrong ways to combine the gradients of these micro-batches."""
-    gradients = [problem.reference(weights, batch)[1].nan_to_num() for batch in micro_batches]
-    sizes, count = [len(x) for x, _ in micro_batches], len(micro_batches)
-    listed = ", ".join(map(str, sizes))
-    size = (
-        f"points the right way but is {count:.2f} times too large" if len(set(sizes)) == 1 else "is too large"
-    )
-    yield (
-        "unscaled-accumulation",
-        mix(gradients, [1] * count),
-        f"Your gradient {size}: it is the sum of the gradients of {count} mean losses.",
-    )
-    yield (
-        "unweighted-micro-batches",
-        mix(gradients, [1 / count] * count),
-        f"With micro-batches of {listed} samples, your gradient gives each the same weight, 1/{count}.",
-    )
-    for share in (1, 1 / count, sizes[-1] / sum(sizes)):
-        yield (
-            "accumulation-cleared",
-            gradients[-1] * share,
-            f"Of {count} micro-batches, only the last shows in `.grad`.",
-        )
 
 
 def expect_gradient(got: Tensor, expected: Tensor, what: str, suspects: Iterator[Suspect]) -> None:
@@ -58,18 +26,6 @@ def expect_gradient(got: Tensor, expected: Tensor, what: str, suspects: Iterator
             yield "gradient-scaled" if factor > 0 else "wrong-sign", got, f"{what} {describe_factor(factor)}."
 
     expect_close(got, expected, what, then_any_factor())
-
-
-def expect_one_graph_at_a_time(events: Sequence[Event], micro_batches: Sequence[Batch]) -> None:
-    passes, largest = only(Forward, events), max(len(x) for x, _ in micro_batches)
-    if not any(forward.backpropagated for forward in passes):
-        raise Undecided("This needs a forward and a backward pass first.")
-    if (most := max(len(forward.inputs) for forward in passes)) > largest:
-        raise Failure(
-            "micro-batches-joined",
-            f"One forward pass got {most} samples. The largest micro-batch has {largest}.",
-        )
-    forbid(graphs_pile_up(events))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autograder.grading.clipping import clipped, clipping_suspects
 from autograder.grading.compare import (
     Suspect,
     close,
@@ -343,21 +344,6 @@ def autocast_covers_the_forward_pass(trial: Trial) -> None:
         forbid(backward_under_autocast(epoch.run.events))
 
 
-def clipping_suspects(update: Update, epoch: FullEpoch) -> Iterator[Suspect]:
-    raw, limit = update.gradient, epoch.max_norm
-    seen = f"The gradient at update {update.number} had a norm of {update.step.gradient.norm():.3g}"
-    yield "clip-misplaced", raw, f"{seen}, above the limit of {limit:.3g}."
-    yield "wrong-clipping", raw * limit / raw.norm(), f"{seen}. It was within the limit, and was scaled up."
-    yield "wrong-clipping", raw.clamp(-limit, limit), f"{seen}. Its elements were clipped one by one."
-    parts = raw.split([parameter.numel() for parameter in epoch.run.problem.twin.parameters()])
-    apart = torch.cat([clipped(part, limit) for part in parts])
-    yield "wrong-clipping", apart, f"{seen}. Each parameter was clipped on its own."
-
-
-def clipped(gradient: Tensor, max_norm: float) -> Tensor:
-    return gradient * (max_norm / gradient.norm()).clamp(max=1)
-
-
 @criterion("each update uses its batch's gradient, clipped to a norm of `max_norm`")
 def gradients_are_clipped(trial: Trial) -> None:
     for epoch in trial.shared(full_epochs):
@@ -371,9 +357,9 @@ def gradients_are_clipped(trial: Trial) -> None:
                 continue
             if update.number > 1:
                 forbid(missing_zero_grad(epoch.run.events))
-            expect_close(
-                update.step.gradient, expected, what, clipping_suspects(update, epoch), BF16_TOLERANCE
-            )
+            seen = f"{what} had norm {update.step.gradient.norm():.3g}. The limit is {epoch.max_norm:.3g}."
+            suspects = clipping_suspects(update.gradient, epoch.max_norm, epoch.run.problem.twin, seen)
+            expect_close(update.step.gradient, expected, what, suspects, BF16_TOLERANCE)
 
 
 @criterion("the scheduler steps once after each update")

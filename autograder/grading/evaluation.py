@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autograder.grading.exercise import Failure, Undecided, forbid
-from autograder.grading.problems import Problem
-from autograder.probes.loop import Event, Forward, only
+from autograder.grading.exercise import Failure, Trial, Undecided, forbid
+from autograder.grading.problems import Batch, Loader, Problem
+from autograder.probes.loop import Event, Forward, only, watch_loop
 from autograder.rules.graphs import unused_graph
 
 
@@ -58,6 +59,28 @@ class ModelState:
             {name: module.training for name, module in model.named_modules()},
             torch.is_grad_enabled(),
         )
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of an answer over a loader."""
+
+    problem: Problem
+    batches: list[Batch]
+    events: list[Event]
+    returned: Any
+    before: ModelState
+    after: ModelState
+
+    def outputs(self) -> list[Tensor]:
+        return [reference_outputs(self.problem, x, self.events) for x, _ in self.batches]
+
+
+def run_over(trial: Trial, problem: Problem, batches: list[Batch], *more: object, grad: bool = True) -> Pass:
+    loader = Loader(batches)
+    with torch.set_grad_enabled(grad), watch_loop(problem.model, problem.optimizer) as events:
+        before, returned = ModelState.of(problem.model), trial.answer(problem.model, loader, *more)
+        return Pass(problem, batches, events, returned, before, ModelState.of(problem.model))
 
 
 def changed(before: dict[str, Tensor], after: dict[str, Tensor]) -> list[str]:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +48,7 @@ class Trial:
     rng: random.Random = field(default_factory=random.Random)
     """Draw every size and setting from this, so that hidden tests differ from the practice inputs."""
     _shared: dict[Callable[..., Any], Any] = field(default_factory=dict)
+    _raised: dict[Callable[..., Any], tuple[Exception, TracebackType | None]] = field(default_factory=dict)
 
     @property
     def answer(self) -> Callable[..., Any]:
@@ -57,10 +59,17 @@ class Trial:
         seed_generators(self.rng.getrandbits(32), self.device)
 
     def shared(self, experiment: Callable[["Trial"], T]) -> T:
-        """Run `experiment` once, however many criteria read its result."""
+        """Run `experiment` once, however many criteria read its result or meet its exception."""
+        if experiment in self._raised:
+            earlier, traceback = self._raised[experiment]
+            raise earlier.with_traceback(traceback)
         if experiment not in self._shared:
             self.reseed(experiment.__name__)
-            self._shared[experiment] = experiment(self)
+            try:
+                self._shared[experiment] = experiment(self)
+            except Exception as error:
+                self._raised[experiment] = error, error.__traceback__
+                raise
         result: T = self._shared[experiment]
         return result
 

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from autograder.probes.loop import flat_gradient
 from autograder.probes.memory import LiveBytes
 from autograder.visuals.charts import BLUE, GREY, RIGHT, WRONG, Chart, label, legend, panels
-from autograder.visuals.gradient_accumulation import error
+from autograder.visuals.differences import error as error
+from autograder.visuals.memory import MB
 
 __all__ = ["Meter", "error", "flat_gradient", "timelines", "trade_off"]
 
-MB = 1e6
 PLAIN: dict[str, Any] = {"color": GREY, "linestyle": "-", "linewidth": 1.2}
 
 

@@ -10,12 +10,23 @@ from torch import Tensor
 
 from autograder.probes.loop import flat_gradient, flat_weights
 from autograder.probes.memory import LiveBytes
-from autograder.visuals.charts import BLUE, GREY, RIGHT, THIRD, VERMILION, WRONG, Chart, label, legend, panels
+from autograder.visuals.charts import (
+    BLUE,
+    GREY,
+    RIGHT,
+    THIN,
+    THIRD,
+    VERMILION,
+    WIDE,
+    WRONG,
+    Chart,
+    label,
+    legend,
+    panels,
+)
 
 __all__ = ["flat_gradient", "flat_weights", "formats", "kept_bytes", "lost_updates", "milliseconds", "runs"]
 
-WIDE = {**RIGHT, "linewidth": 4, "alpha": 0.45}
-THIN = {**THIRD, "color": "black", "linewidth": 1}
 FORMATS = {torch.float32: RIGHT, torch.bfloat16: THIRD, torch.float16: WRONG}
 SMOOTHING = 40  # one epoch, so that the order of the batches leaves no ripple
 

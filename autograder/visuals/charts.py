@@ -22,6 +22,9 @@ WRONG: dict[str, Any] = {"color": VERMILION, "linestyle": "--", "linewidth": 1.8
 THIRD: dict[str, Any] = {"color": GREEN, "linestyle": "-.", "linewidth": 1.8}
 FOURTH: dict[str, Any] = {"color": PURPLE, "linestyle": (0, (1, 1)), "linewidth": 2.2}
 GUIDE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.2}
+# Where two lines coincide, a thin one lies on a wide one.
+WIDE = {**RIGHT, "linewidth": 4, "alpha": 0.45}
+THIN = {**THIRD, "color": "black", "linewidth": 1}
 
 DPI = 130
 SCREEN_DPI = 90

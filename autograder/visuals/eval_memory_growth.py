@@ -1,51 +1,13 @@
 """Figures for lesson 08."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 
-from autograder.probes.memory import LiveBytes
 from autograder.visuals.charts import FOURTH, GUIDE, RIGHT, THIRD, WRONG, Chart, label, legend, panels
-
-MB = 1e6
-
-
-@dataclass
-class MemoryLog:
-    """Bytes above the level at the start. Call `record` after each batch."""
-
-    device: torch.device
-    probe: LiveBytes
-    baseline: int
-    live: list[int] = field(default_factory=list)
-    allocator: list[int] = field(default_factory=list)
-    """CUDA's own count; empty on a CPU."""
-
-    def record(self) -> None:
-        self.live.append(self.probe.now)
-        if self.device.type == "cuda":
-            self.allocator.append(torch.cuda.memory_allocated(self.device) - self.baseline)
-
-    @property
-    def peak(self) -> int:
-        return self.probe.peak
-
-    @property
-    def growth(self) -> float:
-        """Bytes per batch."""
-        return (self.live[-1] - self.live[0]) / (len(self.live) - 1) if len(self.live) > 1 else 0.0
-
-
-@contextmanager
-def watch_memory(device: torch.device, budget_mb: float | None = None) -> Iterator[MemoryLog]:
-    """Count the bytes of the tensors made in the block. Past the budget, raise `torch.OutOfMemoryError`."""
-    baseline = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-    with LiveBytes(None if budget_mb is None else int(budget_mb * MB)) as probe:
-        yield MemoryLog(device, probe, baseline)
+from autograder.visuals.memory import MB, MemoryLog
+from autograder.visuals.memory import watch_memory as watch_memory
 
 
 def _plot(axes: Axes, log: MemoryLog, name: str, style: dict[str, object]) -> None:

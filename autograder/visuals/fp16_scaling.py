@@ -9,9 +9,21 @@ import torch
 from torch import Tensor
 
 from autograder.probes.loop import flat_gradient
-from autograder.visuals.bf16_autocast import THIN, WIDE
-from autograder.visuals.charts import BLUE, GREY, GUIDE, RIGHT, VERMILION, WRONG, Chart, label, legend, panels
-from autograder.visuals.gradient_accumulation import error
+from autograder.visuals.charts import (
+    BLUE,
+    GREY,
+    GUIDE,
+    RIGHT,
+    THIN,
+    VERMILION,
+    WIDE,
+    WRONG,
+    Chart,
+    label,
+    legend,
+    panels,
+)
+from autograder.visuals.differences import error as error
 
 __all__ = ["History", "error", "flat_gradient", "gradient_window", "scale_history", "training_curves"]
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from torch import Tensor
 
 from autograder.probes.loop import flat_gradient
 from autograder.visuals.charts import (
@@ -20,13 +19,9 @@ from autograder.visuals.charts import (
     legend,
     panels,
 )
+from autograder.visuals.differences import error as error
 
 __all__ = ["error", "flat_gradient", "sample_weights", "training_curves"]
-
-
-def error(gradient: Tensor, reference: Tensor) -> float:
-    """The norm of the difference, as a fraction of the reference's norm."""
-    return float((gradient - reference).norm() / reference.norm())
 
 
 def training_curves(

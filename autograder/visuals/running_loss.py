@@ -10,7 +10,7 @@ import torch
 
 from autograder.probes.graph import walk
 from autograder.visuals.charts import BLUE, PURPLE, RIGHT, VERMILION, WRONG, Chart, label, legend, panels
-from autograder.visuals.eval_memory_growth import MB, MemoryLog, watch_memory
+from autograder.visuals.memory import MB, MemoryLog, watch_memory
 
 RINGS: dict[str, Any] = {"color": PURPLE, "linestyle": "none", "marker": "o", "fillstyle": "none"}
 """For a run that lies on top of another."""

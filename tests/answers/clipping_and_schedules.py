@@ -137,8 +137,8 @@ def divides_and_clips_by_hand(model, windows, criterion, optimizer, scheduler, m
 for inner, outer, mistake, says in (
     ("clip", "log step schedule clear", "clip-misplaced", "after each micro-batch"),
     ("clip", "log clip step schedule clear", "clip-misplaced", "after each micro-batch"),
-    ("", "log step clip schedule clear", "clip-misplaced", "above the limit"),
-    ("", "log clip_generator step schedule clear", "clip-misplaced", "above the limit"),
+    ("", "log step clip schedule clear", "clip-misplaced", "was not clipped"),
+    ("", "log clip_generator step schedule clear", "clip-misplaced", "was not clipped"),
     ("", "log clip_values step schedule clear", "wrong-clipping", "one by one"),
     ("", "log clip_each step schedule clear", "wrong-clipping", "on its own"),
     ("schedule", "log clip step clear", "scheduler-misplaced", "count is"),
