@@ -4,11 +4,15 @@
     def never_clears(model, x, y, criterion, optimizer): ...
 
 For an exercise with several functions, call the decorator: `right("checkpoint")(save, load)`.
+A mutant of the solution that passes is listed by its label, with the reason:
+
+    equivalent("train_step", "Clearing does not depend on the mode.", "swap `model.train()` and ...")
 """
 
 import json
 import pkgutil
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -29,7 +33,14 @@ class Answer:
         return f"{self.lesson}-{self.exercise}-{'+'.join(f.__name__ for f in self.functions)}"
 
 
+@dataclass(frozen=True)
+class Excuse:
+    reason: str
+    right: bool
+
+
 _STORED = []
+_EXCUSES = defaultdict(dict)
 
 
 def _store(exercise, **expected):
@@ -49,6 +60,21 @@ def right(exercise):
 def wrong(exercise, mistake, says=""):
     """`mistake` is None where no known cause fits. `says` must stand in the verdict's text."""
     return _store(exercise, passes=False, mistake=mistake, says=says)
+
+
+def equivalent(exercise, reason, *labels):
+    """These mutants meet every demand of the task."""
+    _EXCUSES[exercise].update(dict.fromkeys(labels, Excuse(reason, right=True)))
+
+
+def unseen(exercise, reason, *labels):
+    """These mutants are wrong, in a way that no check on a CPU can see. The scorecard counts them."""
+    _EXCUSES[exercise].update(dict.fromkeys(labels, Excuse(reason, right=False)))
+
+
+def excuses(exercise):
+    stored()
+    return _EXCUSES[exercise]
 
 
 @cache
