@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from autograder.grading.autocast import float16_by_default
 from autograder.grading.gpus import EMULATING_BF16, NATIVE_BF16, machine_with
 from autograder.probes.precision import watch_precision
 
@@ -26,6 +27,17 @@ def test_a_cast_is_seen_even_if_it_is_undone():
         model.float()
     assert seen.weights == {torch.bfloat16, torch.float32} and seen.losses == {torch.bfloat16}
     assert not model._forward_pre_hooks and not criterion._forward_hooks
+
+
+def test_only_an_unnamed_autocast_dtype_becomes_float16():
+    def product(**options):
+        with torch.autocast("cpu", **options):
+            return (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+
+    with pytest.raises(KeyboardInterrupt), float16_by_default():
+        assert (product(dtype=torch.bfloat16), product()) == (torch.bfloat16, torch.float16)
+        raise KeyboardInterrupt
+    assert product() == torch.bfloat16
 
 
 @pytest.mark.parametrize("gpu", EMULATING_BF16 + NATIVE_BF16, ids=lambda gpu: gpu.name)
