@@ -52,6 +52,13 @@ def uneven_sizes(trial: Trial, count: int) -> list[int]:
     return [*trial.rng.sample(range(7, 9 + 2 * count), count - 1), trial.rng.randint(2, 3)]
 
 
+def mix_modes(model: nn.Module, *, training: bool) -> nn.Module:
+    """Give the model this mode and its submodules the other, so that `model.training` misleads."""
+    model.train(not training)
+    model.training = training
+    return model
+
+
 @dataclass(frozen=True)
 class Problem:
     name: str
