@@ -1,24 +1,13 @@
 """Every exercise against its solution, its starter and the stored answers."""
 
 from autograder import course, grade
-from autograder.mistakes import catalogue
-from tests.answers import cells, namespace, stored
-
-
-def from_notebook(exercise, folder, **options):
-    names = namespace(folder / f"{exercise.lesson}.ipynb", **options)
-    return [names[name] for name in exercise.answer_names]
+from tests.answers import cells, from_notebook, misjudged, stored
 
 
 def test_stored_answer_gets_its_verdict(answer, seeds, device):
     for seed in seeds:
         verdict = grade(answer.exercise, *answer.functions, seed=seed, device=device)
-        text = f"seed {seed}\n{verdict}"
-        assert verdict.status == ("passed" if answer.passes else "failed"), text
-        assert verdict.mistake == answer.mistake, text
-        assert (verdict.score == 1) == answer.passes, text
-        assert answer.says in " ".join(str(verdict).split()), text
-        assert all(result.mistake in catalogue() for result in verdict.results if result.mistake), text
+        assert misjudged(answer, verdict) is None, f"seed {seed}\n{verdict}"
 
 
 def test_solution_passes(exercise, seeds, device):

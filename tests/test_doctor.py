@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import autograder
-from autograder.doctor import gradients
+from autograder.doctor import attention, gradients
 from tests.corpus import (
     CORRECT,
     FAULTY,
@@ -59,6 +59,48 @@ def test_mistake_gives_one_finding_and_its_twin_none(case):
 def test_look_alike_gets_no_error(case):
     report = examined(case.run)
     assert found(report, case.notes) == [], str(report)
+
+
+@pytest.mark.parametrize(("after_a_change", "period", "window"), [(4, 7, 4), (5, 3, 1)])
+def test_looking_away_raises_no_false_error(monkeypatch, after_a_change, period, window):
+    """The corpus's runs are short, so here the doctor takes a loop for steady much sooner."""
+    for name, value in {"AFTER_A_CHANGE": after_a_change, "PERIOD": period, "WINDOW": window}.items():
+        monkeypatch.setattr(attention, name, value)
+    for case in FAULTY:
+        assert examined(case.run, False).errors == [], str(case)
+    for case in CORRECT:
+        assert examined(case.run).errors == [], str(case)
+
+
+@pytest.mark.parametrize(
+    ("change", "mistake"),
+    [
+        ("stops clearing", "missing-zero-grad"),
+        ("stays in eval", "train-in-eval-mode"),
+        ("keeps losses", "graph-retained"),
+        ("thaws", "untrained-parameters"),
+        ("validates", "eval-in-train-mode"),
+    ],
+)
+def test_mistake_that_begins_in_a_steady_loop_is_found(change, mistake):
+    def run():
+        model, (x, y), kept = net(nn.Dropout()), data(12), []
+        model[0].requires_grad_(False)
+        optimizer = torch.optim.SGD(model[-1].parameters(), lr=0.01)
+        for number in range(attention.AFTER_A_CHANGE + attention.PERIOD + 10):
+            now = change if number > attention.AFTER_A_CHANGE + 10 else None
+            model.train(now != "stays in eval")[0].requires_grad_(now == "thaws")
+            if now != "stops clearing":
+                optimizer.zero_grad()
+            loss = loss_of(model, x, y)
+            loss.backward()
+            optimizer.step()
+            if now == "keeps losses":
+                kept.append(loss)
+            if now == "validates" and number % 40 == 0:
+                accuracy(model, loader())
+
+    assert found(examined(run)) == [(mistake, "error")]
 
 
 def test_corpus_covers_fifteen_mistakes_and_their_look_alikes():

@@ -60,6 +60,11 @@ def test_script_without_torch_keeps_its_status(tmp_path):
     assert done.returncode == 7 and "checked nothing" in done.stderr
 
 
+def test_script_keeps_its_streams_settings(tmp_path):
+    (tmp_path / "plain.py").write_text("import sys; print(sys.stdout.errors)", encoding="utf-8")
+    assert doctor(tmp_path, "plain.py")[0].stdout == python(tmp_path, "plain.py").stdout
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -12,9 +12,6 @@ COMMANDS = (study, grade, doctor, classroom, export, build)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a Windows console may lack a character of a file name
-            stream.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="torch-patterns", description="Learn to write a correct PyTorch training loop."
     )
@@ -23,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in COMMANDS:
         command.register(commands)
     arguments = parser.parse_args(argv)
+    # A Windows console may lack a character of a file name. The doctor's stdout is its script's.
+    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.run is not doctor.run:
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = arguments.run(arguments)
     except (ValueError, OSError) as error:

@@ -23,9 +23,9 @@ class Clipping:
         self._serves: dict[Place, int] = {}
         self._scale = math.nan
         # The inner function gets a list, and is reached however `clip_grad_norm_` was imported.
-        calls.wrap(nn.utils.clip_grad, "_clip_grads_with_norm_", self._by_norm)
+        calls.wrap(nn.utils.clip_grad, "_clip_grads_with_norm_", self._by_norm, updates.attention)
         for owner in (nn.utils, nn.utils.clip_grad):
-            calls.wrap(owner, "clip_grad_value_", self._by_value)
+            calls.wrap(owner, "clip_grad_value_", self._by_value, updates.attention)
         updates.on_backward.append(self._backward)
         updates.on_update.append(self._update)
 

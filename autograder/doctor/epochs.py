@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autograder.doctor.places import Located, Place, here
-from autograder.doctor.updates import BackwardPass, Updates
+from autograder.doctor.updates import Updates
 from autograder.probes.interception import Interceptor
 from autograder.rules.epochs import missing_set_epoch
 
@@ -32,7 +32,7 @@ class Epochs:
         self._latest: dict[Place, Shuffles] = {}
         calls.wrap(DataLoader, "__iter__", self._loader)
         calls.wrap(DistributedSampler, "__iter__", self._sampler)
-        updates.on_backward.append(self._backward)
+        updates.on_any_backward.append(self._backward)
 
     def _loader(self, loader: Any) -> None:
         if self._updates.passes.count != self._passes_at_start:
@@ -44,7 +44,7 @@ class Epochs:
             shuffles = self._samplers.setdefault(sampler, Shuffles())
             self._started[shuffles] = (sampler.seed, sampler.epoch), here()
 
-    def _backward(self, backward: BackwardPass) -> None:
+    def _backward(self) -> None:
         if self._loader_started:
             self._loader_started = False
             self._updates.tell(self.on_epoch)

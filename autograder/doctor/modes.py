@@ -75,6 +75,12 @@ class Modes:
             return False, None  # these were meant to be back-propagated
         if not site.training or site.tiled:
             return True, SAMPLING
+        if site.spread_taken and site.has_dropout:
+            return True, SAMPLING
+        if site.rescores == site.passes and site.has_dropout and not in_most_steps(site):
+            return site.scored, "you want the training batch's loss as training sees it"
+        if site.largest_batch == 1 and site.rounds > 1 and not site.reopened and site.has_dropout:
+            return True, "the model is acting or generating, and the noise is wanted"
         if site.refills_statistics and not in_most_steps(site):
             return site.scored, "these passes only refresh BatchNorm's statistics"
         if in_most_steps(site):

@@ -57,7 +57,7 @@ class Parameters:
         updates.on_optimizer.append(self._built)
         updates.on_graph.append(self._graph)
         updates.on_backward.append(self._backward)
-        updates.on_update.append(self._update)
+        updates.on_any_update.append(self._update)
 
     def _built(self, ledger: Ledger) -> None:
         self._promised.update(dict.fromkeys(ledger.parameters, ledger.place))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autograder.doctor.attention import Attention
 from autograder.doctor.places import NOWHERE, Place, caller, discards_result, place_of, users_frames
 from autograder.doctor.tensors import fingerprint, is_due, is_plain, repeats_its_rows, tensors_in
 from autograder.probes.interception import RAISED, Finish, Gate, Interceptor
@@ -40,6 +41,7 @@ class Model:
     inputs: dict[Any, "Site"] = field(default_factory=dict)
     """The fingerprints of what it evaluated since the last update."""
     inputs_at: int = -1
+    trained_on: weakref.ref[Tensor] | None = None
 
 
 @dataclass(eq=False)
@@ -61,6 +63,11 @@ class Site:
     """Whether it began on BatchNorm statistics that were reset after training."""
     tiled: bool = False
     """Whether its first batch held several copies of each sample."""
+    spread_taken: bool = False
+    """Whether a standard deviation or variance along the first axis followed its passes."""
+    largest_batch: int = 0
+    rescores: int = 0
+    """How many passes got the very tensor that the model had just trained on."""
     used: dict[str, weakref.ref[Tensor]] = field(default_factory=dict)
     """The parameters of the layers that ran, registered or not, by a description."""
     trainable: int = -1
@@ -119,7 +126,7 @@ def _is_probabilities(output: Tensor) -> bool:
 
 
 class Passes:
-    def __init__(self, calls: Interceptor, updates: Callable[[], int]) -> None:
+    def __init__(self, calls: Interceptor, updates: Callable[[], int], attention: Attention) -> None:
         self.sites: list[Site] = []
         self.count = 0
         self.reached: dict[Site, None] = {}
@@ -127,7 +134,7 @@ class Passes:
         self.phase = 0
         """Goes up when training starts from a new place, or layers are frozen or unfrozen."""
         self.depth = 0
-        self._updates = updates
+        self._updates, self._attention = updates, attention
         self._models = WeakIdKeyDictionary()
         self._unscored: dict[Site, None] = {}
         self._ran: list[nn.Module] | None = None
@@ -136,6 +143,8 @@ class Passes:
         calls.wrap(nn.Module, "__call__", self._call, self._layers)
         calls.wrap(nn.Module, "train", self._switch)
         calls.wrap(nn.functional, "dropout", self._dropout, self._layers)
+        for name in ("std", "var"):
+            calls.wrap(Tensor, name, self._spread, self._layers)
 
     @property
     def awaits_score(self) -> bool:
@@ -154,6 +163,12 @@ class Passes:
         if mode and (model := self._models.get(module)) is not None:
             model.switched_on_by = caller().f_code
 
+    def _spread(self, values: Tensor, *args: Any, **kwargs: Any) -> None:
+        axis = args[0] if args else kwargs.get("dim", kwargs.get("axis"))
+        if not self.depth and type(axis) is int and axis == 0:
+            for site in self._unscored:
+                site.spread_taken = True
+
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> None:
         if self._ran is not None and p > 0:
             self._dropouts.add(bool(training))
@@ -171,6 +186,9 @@ class Passes:
         if (site := self._site(module)) is None:
             return None
         self._begin(site, x)
+        if self._attention.closed and site.forward.backpropagated:
+            site.model.switched_on_by = None
+            return self._steady_call()
         autocast = autocast_dtype(x.device) if x.device.type in ("cpu", "cuda", "mps", "xpu") else None
         self._ran, self._dropouts = ([module] if is_due(site.passes) else None), set()
         self.depth += 1
@@ -188,6 +206,16 @@ class Passes:
                 site.forward.autocast = torch.float16 if half else autocast
                 self._describe(site, ran, outputs)
             self._end(site, x, outputs)
+
+        return finish
+
+    def _steady_call(self) -> Finish:
+        self.depth += 1
+        self._layers.closed = True
+
+        def finish(_: Any) -> None:
+            self.depth -= 1
+            self._layers.closed = False
 
         return finish
 
@@ -214,6 +242,7 @@ class Passes:
                 first_update=self._updates(),
             )
             self.sites.append(site)
+            self._attention.wake()
         return site
 
     def _begin(self, site: Site, x: Tensor) -> None:
@@ -222,13 +251,19 @@ class Passes:
         site.passes += 1
         if site.grad_enabled and site.passes > 1:
             trainable = sum((p := each()) is not None and p.requires_grad for each in site.used.values())
-            self.phase += trainable != site.trainable and self.phase < MOST_PHASES
+            if trainable != site.trainable and self.phase < MOST_PHASES:
+                self.phase += 1
+                self._attention.wake()
             site.trainable = trainable
         site.rounds += site.last_update != update
         site.last_update = update
         if len(site.first_inputs) < min(site.rounds, 2) and site.grad_enabled:
             site.first_inputs.append(fingerprint(x))
-        if not site.forward.backpropagated:
+        if site.forward.backpropagated:
+            model.trained_on = weakref.ref(x)
+        else:
+            site.rescores += model.trained_on is not None and model.trained_on() is x
+            site.largest_batch = max(site.largest_batch, x.size(0) if x.dim() > 1 else 1)
             site.forward.graphs_alive = max(site.forward.graphs_alive, len(site.graphs))
         model.follows_another |= x.grad_fn is not None
         for other in [each for each in self._unscored if each.model is model and each.place != site.place]:

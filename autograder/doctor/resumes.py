@@ -35,7 +35,7 @@ class Resumes:
         calls.wrap(nn.Module, "load_state_dict", self._load_weights)
         calls.wrap(Optimizer, "load_state_dict", self._load_optimizer)
         calls.wrap(Optimizer, "state_dict", self._save_optimizer)
-        updates.on_update.append(self._update)
+        updates.on_any_update.append(self._update)
 
     def _load(self, *args: Any, **kwargs: Any) -> None:
         self._read_a_file = True

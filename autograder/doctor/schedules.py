@@ -62,7 +62,7 @@ class Schedules:
                     calls.wrap(kind, "step", self._step)
                 if kind.__name__ in ("LRScheduler", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau"):
                     calls.wrap(kind, "__init__", self._built)
-        updates.on_update.append(self._update)
+        updates.on_any_update.append(self._update)
         epochs.on_epoch.append(self._epoch)
 
     def _built(self, scheduler: Any, *args: Any, **kwargs: Any) -> Finish | None:
@@ -82,6 +82,7 @@ class Schedules:
     def _follow(self, scheduler: Any) -> Followed:
         followed = next((each for each in self._followed if each.scheduler() is scheduler), None)
         if followed is None:
+            self._updates.attention.wake()
             group = _group(scheduler.optimizer)
             run = Schedule(type(scheduler).__name__, _horizon(scheduler), float(group.get("initial_lr", 0)))
             factor = scheduler.lr_lambdas[0] if isinstance(scheduler, lr_scheduler.LambdaLR) else None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from autograder.doctor.attention import Attention
 from autograder.doctor.passes import Graph, Model, Passes, Site
 from autograder.doctor.places import Place, here
 from autograder.doctor.tensors import Signature, fingerprint, holds_values, is_due, signature, tensors_in
@@ -102,8 +103,12 @@ class Updates:
         self.on_graph: list[Callable[[BackwardPass, list[Any]], None]] = []
         self.on_backward: list[Callable[[BackwardPass], None]] = []
         self.on_update: list[Callable[[Update], None]] = []
+        """These three hear only of what is looked at closely, and the next two of everything."""
+        self.on_any_backward: list[Callable[[], None]] = []
+        self.on_any_update: list[Callable[[Update], None]] = []
         self.on_optimizer: list[Callable[[Ledger], None]] = []
-        self.passes = Passes(calls, lambda: self.count)
+        self.attention = Attention()
+        self.passes = Passes(calls, lambda: self.count, self.attention)
         self._calls, self._limit = calls, limit
         self._ledgers: dict[int, Ledger] = {}
         """By the id of a living optimizer."""
@@ -119,8 +124,8 @@ class Updates:
         calls.wrap(torch.autograd, "backward", self._backward)
         calls.wrap(torch.autograd, "grad", self._grad)
         calls.wrap(Optimizer, "__init__", self._built)
-        calls.wrap(torch.amp.GradScaler, "scale", self._scale)
-        calls.wrap(torch.amp.GradScaler, "unscale_", self._unscale)
+        calls.wrap(torch.amp.GradScaler, "scale", self._scale, self.attention)
+        calls.wrap(torch.amp.GradScaler, "unscale_", self._unscale, self.attention)
         calls.wrap(torch.amp.GradScaler, "step", self._scaler_step)
         calls.enter_context(register_optimizer_step_pre_hook(calls.hook(self._before_step)))
         calls.enter_context(register_optimizer_step_post_hook(calls.hook(self._after_step)))
@@ -136,10 +141,12 @@ class Updates:
     def _ledger(self, optimizer: Optimizer) -> Ledger:
         if new := (ledger := self._ledgers.get(id(optimizer))) is None:
             self.optimizers += 1
+            self.attention.wake()
             ledger = self._ledgers[id(optimizer)] = Ledger(self.optimizers, here())
             weakref.finalize(optimizer, self._ledgers.pop, id(optimizer), None)
             self._manual = None
-        ledger.hold([p for group in optimizer.param_groups for p in group["params"]])
+        if not self.attention.closed:
+            ledger.hold([p for group in optimizer.param_groups for p in group["params"]])
         if new:
             self.tell(self.on_optimizer, ledger)
         return ledger
@@ -200,11 +207,16 @@ class Updates:
         if self._in_backward:
             return None
         self.outside_step.closed = False  # in case a step ended in an exception
+        place = here()
+        if self.attention.closed:
+            if place not in self._calls_from:
+                self.attention.wake()
+            return self._steady_backward(place)
         if self._manual:
             self._notice_manual_update(self._manual)
         losses = [tensor for tensor in tensors_in(tensors) if tensor.grad_fn is not None]
         scaled = self._scaled is not None and any(self._scaled[0]() is loss for loss in losses)
-        backward = BackwardPass(here(), math.nan if scaled else None, began_at=self.count)
+        backward = BackwardPass(place, math.nan if scaled else None, began_at=self.count)
         if self._phase != self.passes.phase:
             self._phase, self._calls_from = self.passes.phase, {}
         self._calls_from[backward.place] = calls = self._calls_from.get(backward.place, 0) + 1
@@ -234,6 +246,29 @@ class Updates:
                     ledger.backward_passes += 1
                     ledger.passes = [*ledger.passes[-MOST_PASSES:], backward]
             self.tell(self.on_backward, backward)
+            self.tell(self.on_any_backward)
+
+        return finish
+
+    def _steady_backward(self, place: Place) -> Finish:
+        self.passes.backward_begins()
+        self.passes.depth += 1
+        self._in_backward = True
+
+        def finish(result: Any) -> None:
+            self.passes.depth -= 1
+            self._in_backward = False
+            if result is RAISED:
+                return
+            self.backward_passes += 1
+            for ledger in self.ledgers:
+                ledger.backward_passes += 1
+                ledger.after_backward = None
+                ledger.passes = [
+                    *ledger.passes[-MOST_PASSES:],
+                    BackwardPass(place, None, began_at=self.count),
+                ]
+            self.tell(self.on_any_backward)
 
         return finish
 
@@ -307,22 +342,25 @@ class Updates:
     def _update(self, ledger: Ledger, optimizer: Optimizer | None, known: bool = True) -> None:
         self.count += 1
         ledger.updates += 1
-        has_values, untouched = True, False
-        if optimizer is not None and known and ledger.readable:
+        has_values, untouched, closely = True, False, not self.attention.closed
+        if closely and optimizer is not None and known and ledger.readable:
             untouched = signature(ledger.parameters) == ledger.after_backward and bool(ledger.passes)
             if not (untouched and ledger.updates > CLOSELY_WATCHED):
                 has_values = any(map(holds_values, ledger.parameters))
         activity = self.passes.count + self.backward_passes
-        place = here() if optimizer else ledger.passes[-1].place
+        place = (here() if closely else ledger.place) if optimizer else ledger.passes[-1].place
         active = activity > ledger.forwards_at_update
         ledger.forwards_at_update = activity
         update = Update(ledger, optimizer, self.count, place, ledger.passes, has_values, untouched, active)
-        self.tell(self.on_update, update)
+        self.tell(self.on_update if closely else [], update)
+        self.tell(self.on_any_update, update)
         for backward in ledger.passes:
             backward.used_at = backward.used_at or self.count
 
     def _close(self, ledger: Ledger) -> None:
         ledger.passes, ledger.leftover = [], False
-        ledger.after_update = signature(ledger.parameters) if ledger.readable else None
+        self.attention.update_ends(alone=len(self._ledgers) == 1 and not self.starved)
+        readable = ledger.readable and not self.attention.closed
+        ledger.after_update = signature(ledger.parameters) if readable else None
         if self._limit is not None and self.count >= self._limit:
             raise Enough

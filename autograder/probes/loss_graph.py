@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +35,8 @@ class Spread:
     result: tuple[int, ...]
     mutual: bool
     """Whether the other operand is known to have been expanded too."""
+    among_pairs: bool = False
+    """Whether the same loss also holds each prediction against every other, which takes intent."""
 
 
 def kind(node: Any) -> str:
@@ -55,11 +57,28 @@ def _operand(node: Any) -> Any:
     return node.next_functions[0][0]
 
 
+def _is_dropout(node: Any) -> bool:
+    """On a CPU, dropout is a product with a mask of zeros and one value above 1."""
+    if kind(node) != "Mul" or len(_tracked(node)) != 1 or _operand(node) is None:
+        return kind(node) == "NativeDropout"
+    mask = _saved(node, "other")
+    if not isinstance(mask, Tensor) or mask.shape != _shape(node):
+        return False
+    return bool(mask.max() > 1 and ((mask == 0) | (mask == mask.max())).all())
+
+
 def _source(node: Any) -> str:
-    source = _operand(node)
-    while kind(source) in RESHAPES or kind(source) == "Clamp":
-        source = _operand(source)
-    return "Softmax" if source is not None and PROBABILITIES in source.metadata else kind(source)
+    source, shifted = _operand(node), False
+    while True:
+        if kind(source) in RESHAPES or kind(source) == "Clamp" or _is_dropout(source):
+            source = _operand(source)
+        elif kind(source) == "Add" and len(edges := _tracked(source)) == 1:  # as in `probabilities + 1e-8`
+            source, shifted = edges[0][0], True
+        else:
+            break
+    if source is not None and PROBABILITIES in source.metadata:
+        return "Softmax"
+    return "" if shifted and kind(source) != "Softmax" else kind(source)
 
 
 def _shape(node: Any, output: int = 0) -> tuple[int, ...]:
@@ -131,7 +150,18 @@ def _written_out_spread(node: Any) -> Iterator[Spread]:
         yield Spread(node, shape, _shape(node), mutual=False)
 
 
+def _is_pairwise(node: Any, shape: tuple[int, ...]) -> bool:
+    edges = _tracked(node) if kind(node) == "Sub" and _shape(node) == shape else []
+    return len(edges) == 2 and all(_shape(*edge) != shape for edge in edges)
+
+
 def spread_operands(nodes: list[Any]) -> Iterator[Spread]:
+    for spread in _spreads(nodes):
+        expanded = spread.shape != spread.result
+        yield replace(spread, among_pairs=expanded and any(_is_pairwise(n, spread.result) for n in nodes))
+
+
+def _spreads(nodes: list[Any]) -> Iterator[Spread]:
     for node in nodes:
         if kind(node) in ELEMENTWISE_LOSSES:
             yield from _built_in_spread(node)

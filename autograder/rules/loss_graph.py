@@ -21,7 +21,7 @@ def loss_broadcast(seen: Spread) -> Finding | None:
     copies = math.prod(seen.result) // max(math.prod(seen.shape), 1)
     if copies < 2 or not (seen.mutual or copies in seen.shape) or copies not in seen.result:
         return None
-    if seen.mutual and copies not in seen.shape:
+    if seen.among_pairs or (seen.mutual and copies not in seen.shape):
         unless = "each prediction is meant to meet every target"
     else:
         unless = None

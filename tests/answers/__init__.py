@@ -18,6 +18,7 @@ from functools import cache
 from importlib import import_module
 
 from autograder import course
+from autograder.mistakes import catalogue
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,18 @@ def stored():
     return tuple(_STORED)
 
 
+def misjudged(answer, verdict):
+    """How this verdict differs from the one that is stored for the answer, or None."""
+    if verdict.status != ("passed" if answer.passes else "failed") or (verdict.score == 1) != answer.passes:
+        return f"it {verdict.status}, with a score of {verdict.score}"
+    if verdict.mistake != answer.mistake:
+        return f"the cause is {verdict.mistake}, not {answer.mistake}"
+    if answer.says not in " ".join(str(verdict).split()):
+        return f"the verdict does not say {answer.says!r}"
+    unknown = {result.mistake for result in verdict.results} - {None, *catalogue()}
+    return f"the catalogue lacks {unknown}" if unknown else None
+
+
 def cells(path):
     return {cell["id"]: "".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"]}
 
@@ -101,3 +114,8 @@ def namespace(path, *, unblocked=False):
                 code = re.sub(r"raise NotImplementedError\(\)", "pass", code)
             exec(compile(code, f"<{cell_id}>", "exec"), names)
     return names
+
+
+def from_notebook(exercise, folder, **options):
+    names = namespace(folder / f"{exercise.lesson}.ipynb", **options)
+    return [names[name] for name in exercise.answer_names]

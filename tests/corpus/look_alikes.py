@@ -394,3 +394,48 @@ def quantile_and_ranking_losses():
         quantile = torch.where(distance < 1, 0.5 * distance**2, distance - 0.5).mean()
         p, above = (z[:, :1] - z[:, 0]).sigmoid(), (y[:, None] > y).float()
         update(optimizer, quantile - (above * p.log() + (1 - above) * (1 - p).log()).mean())
+
+
+@correct("eval-in-train-mode")
+def monte_carlo_dropout_on_jittered_inputs():
+    model, optimizer = with_sgd(net(nn.Dropout()))
+    for _ in range(3):
+        train(model, optimizer)
+        with torch.no_grad():
+            for x, _ in loader(shuffle=True):
+                torch.stack([model(x + 0.01 * torch.randn_like(x)) for _ in range(5)]).std(0).mean().item()
+
+
+@correct("eval-in-train-mode")
+def acts_with_dropout_on():
+    model, optimizer = with_sgd(net(nn.Dropout()))
+    for _ in range(4):
+        with torch.no_grad():
+            for _ in range(10):
+                model(torch.randn(1, 6)).argmax().item()
+        train(model, optimizer)
+
+
+@correct("eval-in-train-mode")
+def logs_the_last_training_batch_again():
+    model, optimizer = with_sgd(net(nn.Dropout()))
+    for _ in range(3):
+        for x, y in loader():
+            update(optimizer, loss_of(model, x, y))
+        with torch.no_grad():
+            loss_of(model, x, y).item()
+
+
+@correct("loss-broadcast")
+def energy_distance():
+    model, optimizer = with_sgd(net(outputs=1))
+    for x, _ in batches():
+        drawn = model(x)
+        update(optimizer, 2 * (drawn - x[:, 0]).abs().mean() - (drawn - drawn.T).abs().mean())
+
+
+@correct()
+def sigmoid_gate_on_fixed_logits():
+    model, optimizer = with_sgd(net())
+    for x, y in batches():
+        update(optimizer, F.cross_entropy(model(x).sigmoid() * x[:, :3] + x[:, 3:], y))

@@ -589,3 +589,12 @@ def plain_tensor_for_a_parameter(wrong):
     model.gain = torch.ones(3, requires_grad=True) if wrong else nn.Parameter(torch.ones(3))
     model.register_forward_hook(lambda model, x, out: out * model.gain)
     train(*with_sgd(model))
+
+
+@faulty("softmax-before-cross-entropy")
+def softmax_then_dropout_and_epsilon(wrong):
+    model, optimizer = with_sgd(
+        nn.Sequential(net(), nn.Softmax(1) if wrong else nn.Identity(), nn.Dropout(0.1))
+    )
+    for x, y in batches():
+        update(optimizer, F.cross_entropy(model(x) + 1e-8, y))  # here
