@@ -16,7 +16,7 @@ from torch import nn
 
 import autograder
 
-ROUNDS = 3
+ROUNDS = 4
 STEP_SECONDS = 0.010
 
 
@@ -53,7 +53,9 @@ def resident_megabytes() -> float:
 
 def main() -> None:
     steps = int(sys.argv[1]) if sys.argv[1:] else 1000
-    size = min(range(64, 769, 64), key=lambda size: abs(training(size)(20) / 20 - STEP_SECONDS))
+    size = 256
+    for _ in range(6):  # a step has a fixed cost too, so this takes a few rounds to settle
+        size = max(16, round(size * STEP_SECONDS / (training(size)(40) / 40)))
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for watched in (False, True) * ROUNDS:
         with autograder.watch(quiet=True) if watched else nullcontext():

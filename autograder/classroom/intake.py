@@ -5,10 +5,11 @@ import shutil
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from autograder import notebook_file
@@ -23,6 +24,9 @@ from autograder.classroom.senders import Upload, identify
 from autograder.classroom.students import RESERVED, load_students, save_students
 from autograder.runner.plan import recognise
 from autograder.storage import free_name, write_atomically
+
+Picker = Callable[[list[Path]], tuple[Path, list[str]]]
+"""Chooses the notebook that counts among a student's files."""
 
 
 @dataclass
@@ -69,7 +73,7 @@ def _counting_attempt(uploads: list[Upload]) -> list[Upload]:
     return [each for each in uploads if (each.at or datetime.min) == last]
 
 
-def _stage(folder: Path, uploads: list[Upload], assignment: Assignment) -> str | None:
+def _stage(folder: Path, uploads: list[Upload], assignment: Assignment, pick: Picker) -> str | None:
     """Copy the files, and give the notebook that counts the name that stock nbgrader expects."""
     for upload in uploads:
         shutil.copyfile(upload.path, free_name(folder / _safe_name(upload.file_name)))
@@ -80,7 +84,7 @@ def _stage(folder: Path, uploads: list[Upload], assignment: Assignment) -> str |
             "The learning management system marked this as late.\n", encoding="ascii"
         )
     try:
-        chosen, _ = choose(files_in(folder), assignment.paper(), starters_of(assignment.released))
+        chosen, _ = pick(files_in(folder))
     except notebook_file.Unreadable as error:
         return str(error)
     if chosen != (expected := folder / assignment.released.name):
@@ -94,13 +98,13 @@ def _contents(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in files_in(folder)}
 
 
-def _place(assignment: Assignment, student: str, uploads: list[Upload], intake: Intake) -> None:
+def _place(assignment: Assignment, student: str, uploads: list[Upload], pick: Picker, intake: Intake) -> None:
     target, counting = assignment.folder("submitted", student), _counting_attempt(uploads)
     if attempts := len({upload.at for upload in uploads}) - 1:
         intake.notes.append(f"{student}: the attempt of {counting[0].at} counts, and {attempts} more do not")
     with tempfile.TemporaryDirectory(prefix=".importing-", dir=assignment.root) as scratch:
         (staged := Path(scratch, "staged")).mkdir()
-        if problem := _stage(staged, counting, assignment):
+        if problem := _stage(staged, counting, assignment, pick):
             intake.notes.append(f"{student}: {problem}")
         if target.is_dir():
             new, old = timestamp_in(staged), timestamp_in(target)
@@ -162,7 +166,11 @@ def import_submissions(taught: Course, source: Path, wanted: str | None, roster:
         with gradebook.open_gradebook(taught) as book:
             gradebook.enrol(book, list(students.values()))
         for assignment in offered:
-            for (name, student), theirs in grouped.items():
-                if name == assignment.name:
-                    _place(assignment, student, theirs, intake)
+            handed_in = {
+                student: theirs for (name, student), theirs in grouped.items() if name == assignment.name
+            }
+            if handed_in:
+                pick = partial(choose, paper=assignment.paper(), starters=starters_of(assignment.released))
+                for student, theirs in handed_in.items():
+                    _place(assignment, student, theirs, pick, intake)
     return intake

@@ -100,10 +100,10 @@ class Updates:
         self.count = self.optimizers = self.backward_passes = 0
         self.starved = False
         """Whether updates keep finding no gradients, so that training passes look like evaluation."""
+        # Only the `on_any_` listeners hear of what happens while the attention is closed.
         self.on_graph: list[Callable[[BackwardPass, list[Any]], None]] = []
         self.on_backward: list[Callable[[BackwardPass], None]] = []
         self.on_update: list[Callable[[Update], None]] = []
-        """These three hear only of what is looked at closely, and the next two of everything."""
         self.on_any_backward: list[Callable[[], None]] = []
         self.on_any_update: list[Callable[[Update], None]] = []
         self.on_optimizer: list[Callable[[Ledger], None]] = []
@@ -261,13 +261,11 @@ class Updates:
             if result is RAISED:
                 return
             self.backward_passes += 1
+            backward = BackwardPass(place, None, began_at=self.count)
             for ledger in self.ledgers:
                 ledger.backward_passes += 1
                 ledger.after_backward = None
-                ledger.passes = [
-                    *ledger.passes[-MOST_PASSES:],
-                    BackwardPass(place, None, began_at=self.count),
-                ]
+                ledger.passes = [*ledger.passes[-MOST_PASSES:], backward]
             self.tell(self.on_any_backward)
 
         return finish
