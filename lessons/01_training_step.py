@@ -23,7 +23,8 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 # %% [markdown]
 # ## Predict
 #
-# This loop clears the gradients one line too late.
+# A *loader* hands out the data in batches of inputs `x` and targets `y`, and `criterion` is the loss
+# function. This loop clears the gradients one line too late.
 #
 # ```python
 # for x, y in loader:
@@ -48,9 +49,13 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 # %% [markdown]
 # ## Watch it break
 #
-# The data are 1,280 handwritten digits of 8 by 8 pixels, with 517 more held back for validation.
-# The model is a small classifier with dropout. `fresh_start` returns the same initial weights each time,
-# so any difference between two runs comes from the loop.
+# The data are 1,280 handwritten digits of 8 by 8 pixels, and one pass over them is an *epoch*. Another 517
+# are held back as the *validation set*, on which the model is scored and never trained.
+#
+# The model is a small classifier. It returns ten *logits*: one raw score for each digit. It has *dropout*,
+# which zeroes a random share of its hidden values while it trains, so that it cannot lean on any one of them.
+# `fresh_start` returns the same initial weights each time, so any difference between two runs comes from
+# the loop.
 
 # %%
 train, validation = load_digits(device)
@@ -174,7 +179,7 @@ figures.line_by_line(trace)
 #
 # | Line | What it does |
 # |:--|:--|
-# | `model.train()` | Sets a flag that dropout and BatchNorm read. It trains nothing. |
+# | `model.train()` | Sets a flag that dropout and BatchNorm (lesson 07) read. It trains nothing. |
 # | `optimizer.zero_grad()` | Sets each `.grad` to `None`. |
 # | `criterion(model(x), y)` | Computes the loss, and records the operations behind it in a *graph*. |
 # | `loss.backward()` | Walks that graph, and **adds** each parameter's gradient to its `.grad`. |
@@ -328,8 +333,8 @@ def train_full_epoch(model, loader, criterion, optimizer, scheduler, device, max
     """Train for one epoch in training mode, with one update for each batch.
 
     Move inputs and targets to `device` (a torch.device) without blocking, even if it is the CPU.
-    Clear the gradients to None. Run the model and the loss under bf16 autocast, and the backward
-    pass outside it. Clip the gradient's norm to `max_norm`. Step the scheduler after each update.
+    Clear the gradients to None. Run the model and the loss under bfloat16 autocast, and the
+    backward pass outside it. Clip the gradient's norm to `max_norm`. Step the scheduler after each update.
     """
     ### BEGIN SOLUTION
     model.train()
@@ -380,8 +385,8 @@ def train_full_epoch(model, loader, criterion, optimizer, scheduler, device, max
 # ```
 #
 # - [x] Yes: the momentum has no effect.
-#   Momentum is state inside the optimizer, and each new optimizer starts without any. The model still
-#   learns, as with plain gradient descent, so nothing draws your attention to it.
+#   Momentum (lesson 02) is state inside the optimizer, and each new optimizer starts without any. The model
+#   still learns, as with plain gradient descent, so nothing draws your attention to it.
 # - [ ] No: the lines are in the right order.
 #   They are, but look at how long the optimizer lives, and at what it has to remember between steps.
 

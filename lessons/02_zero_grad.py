@@ -158,9 +158,10 @@ assert clipped.accuracy > 0.8
 #
 # $$w_{t+1} = w_t - \text{lr} \cdot (g_1 + g_2 + \dots + g_t)$$
 #
-# That is gradient descent with a momentum of 1. The usual momentum of 0.9 forgets a tenth of its past at
-# each step. This one forgets nothing, like a ball without friction: it gathers speed on the way down, which
-# looks like fast learning, and then rolls up the other side.
+# That is gradient descent with a *momentum* of 1. Momentum is the share of each update that is carried into
+# the next. The usual 0.9 forgets a tenth of its past at each step. This one forgets nothing, like a ball
+# without friction: it gathers speed on the way down, which looks like fast learning, and then rolls up the
+# other side.
 
 # %%
 frictionless = run(0.003, clear=True, momentum=1.0)
@@ -181,7 +182,8 @@ assert gap < 1e-2
 # fills the tensors with zeros. For a parameter that every batch uses, the updates are the same. They differ
 # for one that a batch leaves out.
 #
-# Here one body feeds two heads. Both train for 20 steps, and after that no batch uses the second.
+# Here one body feeds two heads. Both train for 20 steps, and after that no batch uses the second. The
+# optimizer is *Adam*, which moves each weight by a running mean of its gradients, divided by their typical size.
 
 
 # %%
@@ -207,8 +209,8 @@ figures.idle_drift(with_none, with_zeros, last_used=20)
 
 # %% [markdown]
 # `None` means "this parameter took no part", and the optimizer skips it. Zero is a gradient like any other:
-# Adam blends it with its memory of the earlier ones, and goes on moving the head. Momentum and weight decay
-# do the same.
+# Adam blends it with its memory of the earlier ones, and goes on moving the head. So does momentum, and so
+# does *weight decay*, which shrinks each weight a little at every step.
 
 # %% tags=["claims"]
 assert torch.allclose(with_none[19], with_zeros[19], atol=1e-4)

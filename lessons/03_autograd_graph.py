@@ -269,7 +269,45 @@ assert with_teacher.saved_bytes > without.saved_bytes and unrecorded.grad_fn is 
 #
 # Tensors are on the model's device, and `criterion` returns a batch's mean. Do not call `train()` or `eval()`.
 #
-# ### Exercise 1: find the cut
+# ### Exercise 1: mend a graph
+#
+# Easy, 4 minutes. This loss has the right value, and its graph is cut in two places.
+
+
+# %% exercise="penalised_loss"
+def penalised_loss(model, x, y, criterion, strength):
+    """Return a loss, as a tensor, for the caller to back-propagate to every parameter.
+
+    Scale each row of `model.body(x)` to a length of 1, and give the result to `model.head`.
+    The loss is the criterion's, plus `strength` times the sum of the squares of all the parameters.
+    Its gradient must be the true gradient of that value.
+    """
+    ### BEGIN SOLUTION
+    features = model.body(x)
+    features = features / features.norm(dim=1, keepdim=True)
+    penalty = sum(p.square().sum() for p in model.parameters())
+    return criterion(model.head(features), y) + strength * penalty
+    ### END SOLUTION
+    # To repair: delete the two lines above and this one, then correct the code below.
+    features = model.body(x).detach().cpu().numpy()
+    features = features / (features**2).sum(axis=1, keepdims=True) ** 0.5
+    features = torch.from_numpy(features).to(x.device)
+    penalty = torch.tensor([p.square().sum() for p in model.parameters()]).sum()
+    return criterion(model.head(features), y) + strength * penalty
+
+
+# %% [markdown] final_hint="penalised_loss"
+# Divide the features by `features.norm(dim=1, keepdim=True)`, without NumPy. Add up the penalty's terms with
+# Python's `sum`, or with `torch.stack`.
+
+# %% [markdown] explanation="penalised_loss"
+# The trip through NumPy cut off the body. `torch.tensor([...])` copied the values of the penalty's terms
+# without their graphs, so the penalty showed in the logged loss and had no effect on training. Mend that one
+# alone and every parameter has a gradient, though the body's says nothing about the data: a `.grad` that is
+# not `None` does not prove that the graph is whole.
+
+# %% [markdown]
+# ### Exercise 2: find the cut
 #
 # Medium, 6 minutes. Write the test that would have caught the NumPy line. You can walk the graph yourself:
 # `node.next_functions` is a tuple of `(node, index)` pairs, in which a node may be `None`, and an
@@ -307,44 +345,6 @@ def cut_off_parameters(model, loss):
 #
 # `torch.autograd.grad(loss, parameters, allow_unused=True, retain_graph=True)` also works, and gives `None`
 # for what is cut off. That is a rightful use of `retain_graph`: the caller's pass over the same graph follows.
-
-# %% [markdown]
-# ### Exercise 2: mend a graph
-#
-# Easy, 4 minutes. This loss has the right value, and its graph is cut in two places.
-
-
-# %% exercise="penalised_loss"
-def penalised_loss(model, x, y, criterion, strength):
-    """Return a loss, as a tensor, for the caller to back-propagate to every parameter.
-
-    Scale each row of `model.body(x)` to a length of 1, and give the result to `model.head`.
-    The loss is the criterion's, plus `strength` times the sum of the squares of all the parameters.
-    Its gradient must be the true gradient of that value.
-    """
-    ### BEGIN SOLUTION
-    features = model.body(x)
-    features = features / features.norm(dim=1, keepdim=True)
-    penalty = sum(p.square().sum() for p in model.parameters())
-    return criterion(model.head(features), y) + strength * penalty
-    ### END SOLUTION
-    # To repair: delete the two lines above and this one, then correct the code below.
-    features = model.body(x).detach().cpu().numpy()
-    features = features / (features**2).sum(axis=1, keepdims=True) ** 0.5
-    features = torch.from_numpy(features).to(x.device)
-    penalty = torch.tensor([p.square().sum() for p in model.parameters()]).sum()
-    return criterion(model.head(features), y) + strength * penalty
-
-
-# %% [markdown] final_hint="penalised_loss"
-# Divide the features by `features.norm(dim=1, keepdim=True)`, without NumPy. Add up the penalty's terms with
-# Python's `sum`, or with `torch.stack`.
-
-# %% [markdown] explanation="penalised_loss"
-# The trip through NumPy cut off the body. `torch.tensor([...])` copied the values of the penalty's terms
-# without their graphs, so the penalty showed in the logged loss and had no effect on training. Mend that one
-# alone and every parameter has a gradient, though the body's says nothing about the data: a `.grad` that is
-# not `None` does not prove that the graph is whole.
 
 # %% [markdown]
 # ### Exercise 3: a second backward pass

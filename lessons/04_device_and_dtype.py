@@ -369,8 +369,8 @@ class RowEncoder(nn.Module):
 def feature_means(batches):
     """Return the mean of each feature over all the samples, as float32, on the batches' device.
 
-    `batches` is an iterator that you can go through once. Each batch has shape (samples, features),
-    and they may differ in size. They are float32, float16 or bfloat16.
+    `batches` is an iterator that you can go through once, and is too long to keep. Each batch has
+    shape (samples, features), and they may differ in size. They are float32, float16 or bfloat16.
     The result must be as accurate as if they had all been float32.
     """
     ### BEGIN SOLUTION

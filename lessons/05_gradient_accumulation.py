@@ -192,7 +192,8 @@ for count in (2, 3, 4, 6, 8):
 # - **$n_i$ counts whatever the loss averages over.** For padded sequences that is real tokens, not rows.
 #
 # The formula assumes that a sample's loss does not depend on the other samples in its batch. BatchNorm
-# breaks that, since it normalises with the statistics of the micro-batch. No weighting repairs it:
+# (lesson 07) breaks that, since it normalises with the statistics of the micro-batch. LayerNorm uses each
+# sample's own. No weighting repairs BatchNorm's error:
 
 
 # %%

@@ -140,7 +140,7 @@ assert 0 < true - sum(scores) / len(scores) < 0.025
 # | | `model.eval()` | `torch.no_grad()` |
 # |:--|:--|:--|
 # | It sets | `training = False` on each submodule | A flag of the running thread |
-# | That is read by | Dropout, BatchNorm and a few other layers | Autograd |
+# | That is read by | Dropout, BatchNorm (lesson 07) and a few other layers | Autograd |
 # | It changes | The values computed | What is recorded, and so the memory used |
 # | It lasts | Until `model.train()` | Until the `with` block ends |
 #
@@ -210,6 +210,10 @@ with torch.inference_mode():
 # ## Exercises
 #
 # Batches are `(x, y)` pairs on the model's device, and `criterion` returns a batch's mean.
+#
+# Here and in later lessons, a model runs in *evaluation behaviour* when every one of its layers acts as it does
+# after `eval()`. The term says nothing about autograd. Each layer has a flag of its own, so `model.training`
+# alone does not tell you their modes.
 #
 # ### Exercise 1: both guards
 #
@@ -369,7 +373,7 @@ def input_gradient(model, x, y, criterion):
 # - [x] Yes, unless every caller has called `model.eval()`.
 #   Despite its name, `inference_mode` is only about autograd.
 # - [ ] No: inference mode is the mode for inference.
-#   It is autograd's mode for inference. Dropout still reads `model.training`.
+#   It is autograd's mode for inference. Dropout still reads the model's mode.
 
 # %% [markdown]
 # ```python

@@ -43,6 +43,97 @@ def expect_usable_loss(returned: Any) -> Tensor:
     return loss
 
 
+# penalised_loss
+
+
+@dataclass(frozen=True)
+class Penalised:
+    model: nn.Sequential
+    batch: Batch
+    criterion: nn.Module
+    strength: float
+    plain: Any
+    """What the answer returned for a strength of 0."""
+    penalised: Any
+
+    def data_loss(self, scale: Callable[[Tensor], Tensor] = nn.functional.normalize) -> Tensor:
+        body, head = self.model
+        return self.criterion(head(scale(body(self.batch[0]))), self.batch[1])
+
+    def penalty(self) -> Tensor:
+        return self.strength * flat_weights(self.model).square().sum()
+
+
+def penalise(trial: Trial) -> list[Penalised]:
+    cases = []
+    for problem in (classifier(trial, batchnorm=False), regressor(trial)):
+        *body, head = problem.model.children()
+        model = nn.Sequential(OrderedDict(body=nn.Sequential(*body), head=head))
+        [(x, y)], strength = problem.batches([trial.rng.randint(5, 9)]), trial.rng.uniform(0.05, 0.2)
+        plain, penalised = (trial.answer(model, x, y, problem.criterion, each) for each in (0.0, strength))
+        cases.append(Penalised(model, (x, y), problem.criterion, strength, plain, penalised))
+    return cases
+
+
+@criterion("the loss has the right value", guard=True)
+def value_is_kept(trial: Trial) -> None:
+    for case in trial.shared(penalise):
+        expected = case.data_loss() + case.penalty()
+        expect_close(expect_tensor(case.penalised, (), "The returned loss"), expected, "The returned loss")
+
+
+def cut_suspects(case: Penalised) -> Iterator[Suspect]:
+    cuts: dict[str, Callable[[Tensor], Tensor]] = {
+        "The criterion's gradient reaches the head, and stops before the body.": lambda features: (
+            nn.functional.normalize(features).detach()
+        ),
+        "The gradient reaches the body, but treats the rows' lengths as constants.": lambda features: (
+            features / features.detach().norm(dim=1, keepdim=True)
+        ),
+    }
+    for evidence, scale in cuts.items():
+        yield "graph-cut", gradient_of(case.data_loss(scale), case.model), evidence
+
+
+@criterion("the criterion's gradient reaches the head and the body")
+def data_gradient_is_whole(trial: Trial) -> None:
+    for case in trial.shared(penalise):
+        got = gradient_of(expect_usable_loss(case.plain), case.model)
+        if not got.any() and close(case.plain, case.data_loss()):
+            raise Failure("graph-cut", "The criterion's gradient reaches no parameter.")
+        expected = gradient_of(case.data_loss(), case.model)
+        expect_close(got, expected, "With a strength of 0, the gradient", cut_suspects(case))
+
+
+@criterion("the penalty's gradient reaches every parameter")
+def penalty_gradient_is_whole(trial: Trial) -> None:
+    for case in trial.shared(penalise):
+        plain, penalised = (
+            gradient_of(expect_usable_loss(v), case.model) for v in (case.plain, case.penalised)
+        )
+        if close(penalised, plain) and close(case.penalised, case.plain + case.penalty()):
+            raise Failure(
+                "graph-cut", "The penalty changes the loss's value, and leaves its gradient as it was."
+            )
+        expected = 2 * case.strength * flat_weights(case.model)
+        expect_close(penalised - plain, expected, "The penalty's part of the gradient")
+
+
+PENALISED_LOSS = Exercise(
+    "penalised_loss",
+    LESSON,
+    ("penalised_loss(model, x, y, criterion, strength)",),
+    (value_is_kept, data_gradient_is_whole, penalty_gradient_is_whole),
+    hints=(
+        "Go through the lines, and ask of each result whether it has a `grad_fn`. Two lines make a new "
+        "tensor out of bare numbers.",
+        "Torch can take a row's length itself. To join tensors and keep their graphs, add them or stack "
+        "them: `torch.tensor` only copies values.",
+    ),
+    points=3,
+)
+
+
 # cut_off_parameters
 
 
@@ -83,19 +174,15 @@ def expect_names(trial: Trial, model: nn.Module, loss: Tensor, situation: str) -
 def cuts_are_found(trial: Trial) -> None:
     model, x = three_layers(trial)
     first, second, third = model.values()
-    expect_names(
-        trial, model, third(second(first(x)).detach()).square().mean(), "With a cut before the last layer"
-    )
-    model, x = three_layers(trial)
-    first, second, third = model.values()
+    cut = second(first(x)).detach()
+    expect_names(trial, model, third(cut).square().mean(), "With a cut before the last layer")
+    leaf = second(first(x)).detach().requires_grad_()
+    expect_names(trial, model, third(leaf).square().mean(), "With `requires_grad_()` after a cut")
     hidden = first(x).tanh()
     expect_names(trial, model, (third(hidden) + hidden).square().mean(), "With an unused layer")
-    model, x = three_layers(trial)
-    first, second, third = model.values()
     hidden = first(x)
-    expect_names(
-        trial, model, third(hidden.detach() + second(hidden)).square().mean(), "With a path round the cut"
-    )
+    joined = hidden.detach() + second(hidden)
+    expect_names(trial, model, third(joined).square().mean(), "With a path round the cut")
 
 
 @criterion("frozen layers, zero or old gradients, and a loss without a graph do not mislead it")
@@ -110,6 +197,7 @@ def odd_graphs_are_read(trial: Trial) -> None:
     third(second(first(x))).sum().backward()
     expect_names(trial, model, third(x).square().mean(), "With old gradients in `.grad`")
     expect_names(trial, model, third(x).sum().detach(), "With a loss that has no graph")
+    expect_names(trial, model, third(x).sum().detach().requires_grad_(), "With a loss that is a leaf")
 
 
 @criterion("`.grad` is left alone, and the loss can still be back-propagated", guard=True)
@@ -126,9 +214,8 @@ def looking_changes_nothing(trial: Trial) -> None:
             raise Failure(
                 "graph-reused", "After the call the graph is freed, so the caller's `backward()` fails."
             )
-        if not torch.equal(flat_gradient(model), gradient) or empty != [
-            p.grad is None for p in model.parameters()
-        ]:
+        empty_now = [p.grad is None for p in model.parameters()]
+        if empty_now != empty or not torch.equal(flat_gradient(model), gradient):
             raise Failure("input-modified", "After the call, `.grad` is not what it was before.")
 
 
@@ -141,94 +228,6 @@ CUT_OFF_PARAMETERS = Exercise(
         "Do what the drawing does: start at `loss.grad_fn`, follow every arrow, and note the leaves.",
         "Keep a list of the nodes still to visit, and pass over `None`. `hasattr(node, 'variable')` finds "
         "the leaves. Compare tensors with `is`, or keep them in a set: `==` compares their values.",
-    ),
-    points=3,
-)
-
-
-# penalised_loss
-
-
-@dataclass(frozen=True)
-class Penalised:
-    model: nn.Sequential
-    batch: Batch
-    criterion: nn.Module
-    strength: float
-    plain: Any
-    """What the answer returned for a strength of 0."""
-    penalised: Any
-
-    def data_loss(self, scale: Callable[[Tensor], Tensor] = nn.functional.normalize) -> Tensor:
-        body, head = self.model
-        return self.criterion(head(scale(body(self.batch[0]))), self.batch[1])
-
-
-def penalise(trial: Trial) -> list[Penalised]:
-    cases = []
-    for problem in (classifier(trial, batchnorm=False), regressor(trial)):
-        *body, head = problem.model.children()
-        model = nn.Sequential(OrderedDict(body=nn.Sequential(*body), head=head))
-        [(x, y)], strength = problem.batches([trial.rng.randint(5, 9)]), trial.rng.uniform(0.05, 0.2)
-        plain, penalised = (trial.answer(model, x, y, problem.criterion, each) for each in (0.0, strength))
-        cases.append(Penalised(model, (x, y), problem.criterion, strength, plain, penalised))
-    return cases
-
-
-@criterion("the loss has the right value", guard=True)
-def value_is_kept(trial: Trial) -> None:
-    for case in trial.shared(penalise):
-        expected = case.data_loss() + case.strength * flat_weights(case.model).square().sum()
-        expect_close(expect_tensor(case.penalised, (), "The returned loss"), expected, "The returned loss")
-
-
-def cut_suspects(case: Penalised) -> Iterator[Suspect]:
-    cuts: dict[str, Callable[[Tensor], Tensor]] = {
-        "The criterion's gradient reaches the head, and stops before the body.": lambda features: (
-            nn.functional.normalize(features).detach()
-        ),
-        "The gradient reaches the body, but treats the rows' lengths as constants.": lambda features: (
-            features / features.detach().norm(dim=1, keepdim=True)
-        ),
-    }
-    for evidence, scale in cuts.items():
-        yield "graph-cut", gradient_of(case.data_loss(scale), case.model), evidence
-
-
-@criterion("the criterion's gradient reaches the head and the body")
-def data_gradient_is_whole(trial: Trial) -> None:
-    for case in trial.shared(penalise):
-        got = gradient_of(expect_usable_loss(case.plain), case.model)
-        if not got.any():
-            raise Failure("graph-cut", "The criterion's gradient reaches no parameter.")
-        expected = gradient_of(case.data_loss(), case.model)
-        expect_close(got, expected, "With a strength of 0, the gradient", cut_suspects(case))
-
-
-@criterion("the penalty's gradient reaches every parameter")
-def penalty_gradient_is_whole(trial: Trial) -> None:
-    for case in trial.shared(penalise):
-        plain, penalised = (
-            gradient_of(expect_usable_loss(v), case.model) for v in (case.plain, case.penalised)
-        )
-        if close(penalised, plain) and not close(case.penalised, case.plain):
-            raise Failure(
-                "graph-cut", "The penalty changes the loss's value, and leaves its gradient as it was."
-            )
-        expected = 2 * case.strength * flat_weights(case.model)
-        expect_close(penalised - plain, expected, "The penalty's part of the gradient")
-
-
-PENALISED_LOSS = Exercise(
-    "penalised_loss",
-    LESSON,
-    ("penalised_loss(model, x, y, criterion, strength)",),
-    (value_is_kept, data_gradient_is_whole, penalty_gradient_is_whole),
-    hints=(
-        "Go through the lines, and ask of each result whether it has a `grad_fn`. Two lines make a new "
-        "tensor out of bare numbers.",
-        "Torch can take a row's length itself. To join tensors and keep their graphs, add them or stack "
-        "them: `torch.tensor` only copies values.",
     ),
     points=3,
 )
@@ -284,11 +283,8 @@ class Stream:
     def suspects(self, index: int, own: Tensor) -> Iterator[Suspect]:
         if index == 0:
             return
-        step, chunk, what = (
-            self.run.steps[index],
-            self.run.batches[index],
-            f"The gradient at update {index + 1}",
-        )
+        step, chunk = self.run.steps[index], self.run.batches[index]
+        what = f"The gradient at update {index + 1}"
         for state, name in (
             (self.state, "the initial state"),
             (torch.zeros_like(self.state), "a state of zeros"),
@@ -328,9 +324,8 @@ def stream(
         try:
             trial.answer(model, list(chunks), loss, problem.optimizer, state.clone())
         except RuntimeError as error:
-            if "modified by an inplace operation" in str(
-                error
-            ):  # the last pass broke off, and proves nothing
+            if "modified by an inplace operation" in str(error):
+                # The last pass broke off, and proves nothing.
                 expect_freed_graphs([made[index] for index in reached[:-1]])
             raise
     return Stream(Run(problem, start, chunks, events), state, [made[index] for index in reached])
@@ -485,4 +480,4 @@ CONSISTENCY_LOSS = Exercise(
     points=3,
 )
 
-EXERCISES = (CUT_OFF_PARAMETERS, PENALISED_LOSS, TRAIN_ON_STREAM, CONSISTENCY_LOSS)
+EXERCISES = (PENALISED_LOSS, CUT_OFF_PARAMETERS, TRAIN_ON_STREAM, CONSISTENCY_LOSS)

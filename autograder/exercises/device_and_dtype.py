@@ -1,6 +1,7 @@
 """Lesson 04: code that follows its inputs' device, and arithmetic in a dtype that can hold the result."""
 
 from collections.abc import Callable, Iterator
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from autograder.grading.compare import Suspect, close, expect_close, expect_tensor, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
 from autograder.grading.problems import uneven_sizes
+from autograder.probes.memory import LiveBytes
 from autograder.probes.placement import CPU, StandInDevice
 
 LESSON = "04_device_and_dtype"
@@ -125,16 +127,17 @@ def nested_batches_move(trial: Trial) -> None:
     expect_cast(trial, nested_batches(trial))
 
 
+def contents(batch: Any) -> list[Any]:
+    leaves = tree_leaves(batch)
+    return [(each.dtype, each.device, each.tolist()) if isinstance(each, Tensor) else each for each in leaves]
+
+
 @criterion("the given batch is left as it was", guard=True)
 def batch_is_left_alone(trial: Trial) -> None:
-    for batch in flat_batches(trial):
+    for batch in flat_batches(trial) + nested_batches(trial):
         given = copied(batch)
         trial.answer(given, trial.device, torch.bfloat16)
-        before, after = (
-            [(leaf.dtype, leaf.device, leaf.tolist()) for leaf in tree_leaves(each)]
-            for each in (batch, given)
-        )
-        if before != after:
+        if contents(given) != contents(batch):
             raise Failure("input-modified", f"After the call, the caller's {type(batch).__name__} differs.")
 
 
@@ -152,6 +155,82 @@ MOVE_BATCH = Exercise(
 )
 
 
+# image_error
+
+
+def images(trial: Trial, shape: tuple[int, ...], low: int, high: int) -> Tensor:
+    return torch.randint(low, high + 1, (trial.rng.randint(2, 5), *shape), dtype=torch.uint8)
+
+
+def overflow_suspects(a: Tensor, b: Tensor) -> Iterator[Suspect]:
+    for squares, how in (
+        ((a - b) ** 2, "the differences and their squares are kept in uint8, which ends at 255"),
+        ((a - b).float() ** 2, "the difference is taken in uint8, where 1 - 2 is 255"),
+        ((b - a).float() ** 2, "the difference is taken in uint8, where 1 - 2 is 255"),
+        ((a.char() - b.char()) ** 2, "the squares are kept in int8, which ends at 127"),
+        ((a.char() - b.char()).float() ** 2, "the difference is taken in int8, which ends at 127"),
+        ((a.short() - b.short()) ** 2, "the squares are kept in int16, which ends at 32,767"),
+    ):
+        yield "integer-overflow", squares.float().flatten(1).mean(1), f"Yours is the value when {how}."
+    for dtype in HALVES:
+        squares = (a.to(dtype) - b.to(dtype)).flatten(1) ** 2
+        for value in (squares.mean(1), squares.float().mean(1)):
+            yield "wrong-dtype", value, f"Yours is the value when the squares are rounded to {dtype}."
+
+
+def expect_errors(trial: Trial, a: Tensor, b: Tensor) -> None:
+    got = trial.answer(a.to(trial.device, copy=True), b.to(trial.device, copy=True))
+    expect_tensor(got, (len(a),))
+    expected = ((a.double() - b.double()) ** 2).flatten(1).mean(1)
+    expect_close(got, expected, "The error", overflow_suspects(a, b), tolerance=1e-5)
+    expect_dtype(torch.float32, got, "For uint8 images")
+
+
+@criterion("the result is on the images' device", guard=True)
+def error_follows_the_device(trial: Trial) -> None:
+    def test(device: torch.device) -> None:
+        a = images(trial, (4, 4), 0, 255).to(device)
+        expect_on(device, expect_tensor(trial.answer(a, a.flip(0)), (len(a),)))
+
+    on_every_device(trial, test)
+
+
+@criterion("similar images give the right errors, in float32")
+def similar_images(trial: Trial) -> None:
+    for shape in ((8, 8), (trial.rng.randint(3, 7), 11)):
+        a = images(trial, shape, 60, 120)
+        expect_errors(trial, a, torch.randint_like(a, 60, 120))
+    expect_errors(trial, a[:1], a[1:2])
+
+
+@criterion("so do images that differ by the whole range")
+def opposite_images(trial: Trial) -> None:
+    for shape in ((8, 8), (trial.rng.randint(20, 30), 32)):
+        a = images(trial, shape, 0, 255)
+        expect_errors(trial, a, 255 - a)
+
+
+@criterion("the images are left as they were", guard=True)
+def images_are_left_alone(trial: Trial) -> None:
+    a = images(trial, (5, 5), 0, 255).to(trial.device)
+    given = a.clone(), a.flip(0)
+    trial.answer(*given)
+    if not (torch.equal(given[0], a) and torch.equal(given[1], a.flip(0))):
+        raise Failure("input-modified", "After the call, the caller's images have other pixels.")
+
+
+IMAGE_ERROR = Exercise(
+    "image_error",
+    LESSON,
+    ("image_error(a, b)",),
+    (error_follows_the_device, similar_images, opposite_images, images_are_left_alone),
+    hints=(
+        "Take one pixel of 10 and one of 200, and follow them through your code with their dtype.",
+        "A cast cannot bring back what an earlier operation lost. The square can be as large as 65,025.",
+    ),
+)
+
+
 # row_encoder
 
 
@@ -165,10 +244,11 @@ class Encoding:
         if not isinstance(module, nn.Module):
             raise Failure("wrong-type", f"`RowEncoder(mean, std)` should be a module, not {kind_of(module)}.")
         self.module = module
+        self.lengths = cycle(trial.rng.sample(range(3, 13), 3))  # no two calls in a row have the same
 
     def run(self, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """The module's output for a new input, and the right one."""
-        rows = self.trial.rng.randint(3, 12)
+        rows = next(self.lengths)
         x = torch.randn(self.trial.rng.randint(2, 5), rows, self.columns).to(dtype)
         expected = (x.double().numpy() - self.mean) / self.std + np.arange(rows)[:, None] / rows
         got = expect_tensor(self.module(x.to(device, copy=True)), x.shape, "The output")
@@ -233,81 +313,6 @@ ROW_ENCODER = Exercise(
         "Three tensors meet `x`. For each, ask where it is and which dtype it has after `module.to(...)`.",
         "`to()` and `state_dict()` reach buffers, and NumPy's arrays are float64. "
         "A tensor made in `forward` can take its device and its dtype from `x`.",
-    ),
-)
-
-
-# image_error
-
-
-def images(trial: Trial, shape: tuple[int, ...], low: int, high: int) -> Tensor:
-    return torch.randint(low, high + 1, (trial.rng.randint(2, 5), *shape), dtype=torch.uint8)
-
-
-def overflow_suspects(a: Tensor, b: Tensor) -> Iterator[Suspect]:
-    for squares, how in (
-        ((a - b) ** 2, "the differences and their squares are kept in uint8, which ends at 255"),
-        ((a - b).float() ** 2, "the difference is taken in uint8, where 1 - 2 is 255"),
-        ((b - a).float() ** 2, "the difference is taken in uint8, where 1 - 2 is 255"),
-        ((a.char() - b.char()) ** 2, "the squares are kept in int8, which ends at 127"),
-        ((a.char() - b.char()).float() ** 2, "the difference is taken in int8, which ends at 127"),
-        ((a.short() - b.short()) ** 2, "the squares are kept in int16, which ends at 32,767"),
-    ):
-        yield "integer-overflow", squares.float().flatten(1).mean(1), f"Yours is the value when {how}."
-    for dtype in HALVES:
-        squares = (a.to(dtype) - b.to(dtype)).flatten(1) ** 2
-        for value in (squares.mean(1), squares.float().mean(1)):
-            yield "wrong-dtype", value, f"Yours is the value when the squares are rounded to {dtype}."
-
-
-def expect_errors(trial: Trial, a: Tensor, b: Tensor) -> None:
-    got = trial.answer(a.to(trial.device, copy=True), b.to(trial.device, copy=True))
-    expect_tensor(got, (len(a),))
-    expected = ((a.double() - b.double()) ** 2).flatten(1).mean(1)
-    expect_close(got, expected, "The error", overflow_suspects(a, b), tolerance=1e-5)
-    expect_dtype(torch.float32, got, "For uint8 images")
-
-
-@criterion("the result is on the images' device", guard=True)
-def error_follows_the_device(trial: Trial) -> None:
-    def test(device: torch.device) -> None:
-        a = images(trial, (4, 4), 0, 255).to(device)
-        expect_on(device, expect_tensor(trial.answer(a, a.flip(0)), (len(a),)))
-
-    on_every_device(trial, test)
-
-
-@criterion("similar images give the right errors, in float32")
-def similar_images(trial: Trial) -> None:
-    for shape in ((8, 8), (trial.rng.randint(3, 7), 11)):
-        a = images(trial, shape, 60, 120)
-        expect_errors(trial, a, torch.randint_like(a, 60, 120))
-
-
-@criterion("so do images that differ by the whole range")
-def opposite_images(trial: Trial) -> None:
-    for shape in ((8, 8), (trial.rng.randint(20, 30), 32)):
-        a = images(trial, shape, 0, 255)
-        expect_errors(trial, a, 255 - a)
-
-
-@criterion("the images are left as they were", guard=True)
-def images_are_left_alone(trial: Trial) -> None:
-    a = images(trial, (5, 5), 0, 255).to(trial.device)
-    given = a.clone(), a.flip(0)
-    trial.answer(*given)
-    if not (torch.equal(given[0], a) and torch.equal(given[1], a.flip(0))):
-        raise Failure("input-modified", "After the call, the caller's images have other pixels.")
-
-
-IMAGE_ERROR = Exercise(
-    "image_error",
-    LESSON,
-    ("image_error(a, b)",),
-    (error_follows_the_device, similar_images, opposite_images, images_are_left_alone),
-    hints=(
-        "Take one pixel of 10 and one of 200, and follow them through your code with their dtype.",
-        "A cast cannot bring back what an earlier operation lost. The square can be as large as 65,025.",
     ),
 )
 
@@ -381,11 +386,29 @@ def large_batches(trial: Trial) -> None:
         expect_means_of_halves(trial, stream(trial, [trial.rng.randint(500, 700), 40], dtype, level=100))
 
 
+@criterion("the stream is not kept", guard=True)
+def stream_is_let_go(trial: Trial) -> None:
+    """In half precision, so that any copy of the samples takes at least as much as they do."""
+    batches, memory, held = stream(trial, [200] * 40, torch.bfloat16), LiveBytes(), [0]
+
+    def arriving() -> Iterator[Tensor]:
+        for batch in batches:
+            yield batch.clone()
+            held.append(memory.now)
+
+    with memory:
+        trial.answer(arriving())
+    if max(held) > 0.9 * (whole := sum(batch.nbytes for batch in batches)):
+        raise Failure(
+            "outputs-kept", f"While it read a stream of {whole:,} bytes, your code held up to {max(held):,}."
+        )
+
+
 FEATURE_MEANS = Exercise(
     "feature_means",
     LESSON,
     ("feature_means(batches)",),
-    (means_follow_the_device, float32_means, long_streams, large_batches),
+    (means_follow_the_device, float32_means, long_streams, large_batches, stream_is_let_go),
     hints=(
         "Keep a total and a count. Two sums are made: one within each batch, and one across them. "
         "Which dtype does each have?",

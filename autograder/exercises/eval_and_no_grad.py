@@ -1,5 +1,6 @@
 """Lesson 06: the model's mode and the grad mode are two switches."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ from autograder.grading.problems import (
     Problem,
     classifier,
     image_classifier,
+    mix_modes,
     problems,
     uneven_sizes,
 )
@@ -59,11 +61,10 @@ class Call:
 
 def classifications(trial: Trial) -> list[Call]:
     calls = []
-    cases = ((classifier, True, True), (image_classifier, True, False), (classifier, False, True))
-    for make, training, grad_enabled in cases:
-        problem = make(trial)
-        [(x, y)] = problem.batches([trial.rng.randint(7, 12) if training else 1])
-        model = problem.model.train(training)
+    for index, make in enumerate((classifier, image_classifier, classifier, image_classifier)):
+        problem, grad_enabled = make(trial), index != 1
+        [(x, y)] = problem.batches([1 if index == 2 else trial.rng.randint(7, 12)])
+        model = mix_modes(problem.model, training=False) if index == 3 else problem.model.train(index != 2)
         model.get_parameter(next(iter(model.state_dict()))).requires_grad_(False)
         with torch.set_grad_enabled(grad_enabled), watch_loop(model) as events:
             before, returned = ModelState.of(model), trial.answer(model, x)
@@ -132,12 +133,34 @@ class Fit:
     epochs: int
 
 
+def telling_validation(problem: Problem, training: list[Batch]) -> list[Batch]:
+    """Batches of which the first epoch leaves 19 of 23, 7 of 17 and 1 of 3 samples right.
+
+    So no two ways of averaging agree. One of the 19 was still wrong before that epoch.
+    """
+    [(pool, _)] = problem.batches([400])
+    model, optimizer = copy.deepcopy((problem.model.train(), problem.optimizer))
+    for x, y in training:
+        optimizer.zero_grad()
+        problem.criterion(model(x), y).backward()
+        optimizer.step()
+    with torch.no_grad():
+        before, after = problem.twin.eval()(pool), model.eval()(pool)
+    changed = before.argmax(dim=1) != after.argmax(dim=1)
+    chosen = changed.int().argsort(stable=True).roll(1)[:43]
+    return [
+        (pool[rows], torch.cat([after[rows[:right]].argmax(dim=1), after[rows[right:]].argmin(dim=1)]))
+        for rows, right in zip(chosen.split([23, 17, 3]), (19, 7, 1), strict=True)
+    ]
+
+
 def fits(trial: Trial) -> list[Fit]:
     done = []
     for make, epochs in ((classifier, 3), (image_classifier, 2)):
         problem = make(trial, batchnorm=False)
-        training, validation = problem.batches(uneven_sizes(trial, 2)), problem.batches([23, 17, 3])
-        model, start = problem.model.train(epochs == 3), flat_weights(problem.model)
+        training, start = problem.batches(uneven_sizes(trial, 2)), flat_weights(problem.model)
+        validation = telling_validation(problem, training)
+        model = mix_modes(problem.model, training=True) if epochs == 3 else problem.model.eval()
         with watch_loop(model, problem.optimizer) as events:
             returned = trial.answer(
                 model, Loader(training), Loader(validation), problem.criterion, problem.optimizer, epochs
@@ -202,9 +225,23 @@ FIT_AND_VALIDATE = Exercise(
 
 @dataclass(frozen=True)
 class Outputs:
+    block: nn.Module
     p: float
+    x: Tensor
     evaluating: list[Tensor]
     training: list[Tensor]
+    """In each list, one output was computed with autograd on and one with it off."""
+
+    @property
+    def noisy_in_evaluation(self) -> bool:
+        return not close(self.evaluating[1], self.evaluating[0])
+
+    def linear_outputs(self) -> list[Tensor]:
+        """What the block's parameters make of `x`, whichever way round it keeps its weight."""
+        parameters, features = list(self.block.parameters()), self.x.shape[1]
+        bias = sum(each for each in parameters if each.shape == (features,))
+        weights = [each for each in parameters if each.shape == (features, features)]
+        return [self.x @ matrix + bias for weight in weights for matrix in (weight.T, weight)]
 
 
 def block_outputs(trial: Trial) -> list[Outputs]:
@@ -215,13 +252,13 @@ def block_outputs(trial: Trial) -> list[Outputs]:
         if not isinstance(block, nn.Module):
             raise Failure("wrong-type", f"`Block(features, p)` should be a module, but is {kind_of(block)}.")
         model, x = nn.Sequential(block).to(trial.device), torch.randn(200, features, device=trial.device)
-        outputs = Outputs(p, [], [])
+        outputs = Outputs(block, p, x, [], [])
         for training, grad_enabled in ((True, True), (False, False), (True, False), (False, True)):
             with torch.set_grad_enabled(grad_enabled):
                 output = expect_tensor(model.train(training)(x), x.shape, "The output")
                 if output.requires_grad:
                     output.sum().backward()  # a block that cannot be trained is no repair
-            (outputs.training if training else outputs.evaluating).append(output.detach())
+            (outputs.training if training else outputs.evaluating).append(output)
         found.append(outputs)
     return found
 
@@ -236,9 +273,24 @@ def evaluation_drops_nothing(trial: Trial) -> None:
         for output in outputs.evaluating:
             if zeros_in(output) > 0.01:
                 raise Failure(
-                    "dropout-ignores-mode", f"After `eval()`, {zeros_in(output):.0%} of the outputs are zero."
+                    "dropout-ignores-mode" if outputs.noisy_in_evaluation else None,
+                    f"After `eval()`, {zeros_in(output):.0%} of the outputs are zero.",
                 )
         expect_close(outputs.evaluating[1], outputs.evaluating[0], "A second output for the same input")
+
+
+@criterion("after `eval()` it is a linear layer, followed by tanh")
+def layers_are_kept(trial: Trial) -> None:
+    for outputs in trial.shared(block_outputs):
+        if outputs.noisy_in_evaluation:
+            raise Undecided("This needs dropout to follow the mode first.")
+        plain, linear = outputs.evaluating[0], outputs.linear_outputs()
+        if any(close(plain, each) for each in linear):
+            raise Failure("block-altered", "The output is that of the linear layer, without tanh.")
+        if not any(close(plain, each.tanh()) for each in linear):
+            raise Failure("block-altered", "The output is not the tanh of the linear layer's output.")
+        if not any(output.requires_grad for output in outputs.training):
+            raise Failure("graph-cut", "In training mode with autograd on, the output has no `grad_fn`.")
 
 
 @criterion("after `train()` a random share `p` is dropped, with autograd on or off", guard=True)
@@ -246,7 +298,9 @@ def training_drops_its_share(trial: Trial) -> None:
     for outputs in trial.shared(block_outputs):
         for output in outputs.training:
             if zeros_in(output) < 0.01:
-                raise Failure("dropout-ignores-mode", "After `train()`, no output is dropped.")
+                if any(close(output, plain) for plain in outputs.evaluating):
+                    raise Failure("dropout-ignores-mode", "After `train()`, no output is dropped.")
+                raise Failure("block-altered", "After `train()` the outputs change, but none is dropped.")
             if torch.equal((output == 0).any(dim=0), (output == 0).all(dim=0)):
                 raise Failure("wrong-dropout", "The same features are dropped for every sample.")
             if abs(zeros_in(output) - outputs.p) > 0.05:  # over eight standard deviations
@@ -270,14 +324,15 @@ def survivors_are_rescaled(trial: Trial) -> None:
                 raise Failure(
                     "wrong-dropout", f"The kept outputs are scaled by {factor:.2f}, not by {scale:.2f}."
                 )
-            expect_close(dropped[kept], plain[kept] * scale, "The kept part of the output")
+            early = ("block-altered", (plain[kept].atanh() * scale).tanh(), "Dropout comes before tanh.")
+            expect_close(dropped[kept], plain[kept] * scale, "The kept part of the output", [early])
 
 
 DROPOUT_BLOCK = Exercise(
     "dropout_block",
     LESSON,
     ("Block(features, p)",),
-    (evaluation_drops_nothing, training_drops_its_share, survivors_are_rescaled),
+    (evaluation_drops_nothing, layers_are_kept, training_drops_its_share, survivors_are_rescaled),
     hints=(
         "Look up the signature of `F.dropout`, and the default of each argument.",
         "Every module has a `training` attribute, which `train()` and `eval()` set.",
@@ -302,7 +357,9 @@ def saliencies(trial: Trial) -> list[Saliency]:
     for index, problem in enumerate(problems(trial)):
         [(x, y)] = problem.batches([trial.rng.randint(4, 9)])
         model, given = problem.model.train(index != 2), x.clone()
-        next(model.parameters()).requires_grad_(index != 3)
+        if index == 3:
+            mix_modes(model, training=False)
+            next(model.parameters()).requires_grad_(False)
         if index % 2:  # as in the middle of an accumulation window
             for parameter in model.parameters():
                 parameter.grad = torch.randn_like(parameter) if parameter.requires_grad else None

@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from autograder.grading.accumulation import expect_one_graph_at_a_time, mix, weighting_suspects
 from autograder.grading.compare import Suspect, describe_factor, expect_close, multiple
 from autograder.grading.exercise import Exercise, Failure, Trial, criterion, forbid
-from autograder.grading.problems import Batch, Loader, Problem, join, make_problem, problems, uneven_sizes
+from autograder.grading.problems import (
+    Batch,
+    Loader,
+    Problem,
+    join,
+    make_problem,
+    mix_modes,
+    problems,
+    uneven_sizes,
+)
 from autograder.grading.updates import Run, expect_one_step_each, expect_training_mode, wrong_updates
 from autograder.probes.loop import Event, Forward, Step, flat_gradient, flat_weights, only, watch_loop
 from autograder.rules.modes import train_in_eval_mode
@@ -127,11 +136,9 @@ class Epoch:
 def epochs_of(trial: Trial, shapes: Sequence[tuple[list[int], int]]) -> list[Epoch]:
     epochs = []
     for problem, (sizes, window) in zip(problems(trial, batchnorm=False), shapes, strict=True):
-        model, batches = problem.model.train(window % 2 == 0), problem.batches(sizes)
-        start, windows = (
-            flat_weights(model),
-            [batches[at : at + window] for at in range(0, len(batches), window)],
-        )
+        model = problem.model.eval() if window % 2 else mix_modes(problem.model, training=True)
+        start, batches = flat_weights(model), problem.batches(sizes)
+        windows = [batches[at : at + window] for at in range(0, len(batches), window)]
         with watch_loop(model, problem.optimizer) as events:
             trial.answer(model, Loader(batches), problem.criterion, problem.optimizer, window)
         epochs.append(Epoch(Run(problem, start, list(map(join, windows)), events), windows, window))
@@ -210,7 +217,7 @@ def ragged_windows_match(trial: Trial) -> None:
 
 @criterion("only one micro-batch's graph is alive at a time", guard=True)
 def windows_keep_one_graph(trial: Trial) -> None:
-    for epoch in trial.shared(full_windows):
+    for epoch in trial.shared(full_windows) + trial.shared(short_last_windows):
         expect_one_graph_at_a_time(epoch.run.events, epoch.windows[0])
 
 
@@ -256,7 +263,7 @@ def tag(trial: Trial, shapes: Sequence[tuple[int, int]], length: int) -> Accumul
     for rows, longest in shapes:
         tokens, targets = problem.draw(rows)
         for row in targets:
-            row[longest if longest in (0, length) else trial.rng.randint(longest - 1, longest) :] = PADDING
+            row[longest if longest in (0, 1, length) else trial.rng.randint(longest - 1, longest) :] = PADDING
         micro_batches.append((tokens.to(trial.device), targets.to(trial.device)))
     return accumulate(trial, problem, micro_batches, problem.criterion)
 
@@ -271,7 +278,7 @@ def unpadded(trial: Trial) -> list[Accumulation]:
 def padded(trial: Trial) -> list[Accumulation]:
     length, rows = trial.rng.randint(9, 12), trial.rng.randint(3, 5)
     return [
-        tag(trial, [(rows, length), (rows + 2, 2), (2, 6)], length),
+        tag(trial, [(rows, length), (rows + 2, 2), (1, 1), (2, 6)], length),
         tag(trial, [(rows, 3), (rows, 0), (rows, length - 1)], length),
     ]
 
@@ -287,6 +294,11 @@ def padding_suspects(accumulation: Accumulation) -> Iterator[Suspect]:
     over_all = mix(gradients, [count / sum(cells) for count in real])
     yield "padding-counted", over_all, f"{counted} Your gradient is a mean over all {sum(cells)} positions."
     yield from weighting_suspects(problem, accumulation.start, micro_batches)
+    for left_out in (index for index, count in enumerate(real) if count):
+        rest = [0 if index == left_out else count for index, count in enumerate(real)]
+        for total in (sum(real), sum(rest)):
+            value = mix(gradients, [count / total for count in rest])
+            yield "micro-batch-skipped", value, f"{counted} Your gradient leaves out number {left_out + 1}."
 
 
 @criterion("micro-batches without padding match one batch")

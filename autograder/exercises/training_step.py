@@ -1,12 +1,14 @@
 """Lesson 01: the parts of a training step, and their order."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autograder.grading.autocast import expect_mixed_precision, float16_by_default
 from autograder.grading.clipping import clipped, clipping_suspects
 from autograder.grading.compare import (
     Suspect,
@@ -18,8 +20,9 @@ from autograder.grading.compare import (
     expect_tensor,
     multiple,
 )
+from autograder.grading.evaluation import ModelState, expect_same_autograd
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
-from autograder.grading.problems import Loader, classifier, problems, regressor, uneven_sizes
+from autograder.grading.problems import Loader, classifier, mix_modes, problems, regressor, uneven_sizes
 from autograder.grading.updates import (
     Run,
     Update,
@@ -28,13 +31,9 @@ from autograder.grading.updates import (
     expect_training_mode,
 )
 from autograder.probes.loop import Backward, Forward, flat_gradient, flat_weights, only, watch_loop
+from autograder.probes.precision import Precision, watch_precision
 from autograder.probes.transfers import Transfer, Transfers
-from autograder.rules.gradients import (
-    backward_under_autocast,
-    missing_zero_grad,
-    step_without_gradients,
-    zeros_instead_of_none,
-)
+from autograder.rules.gradients import missing_zero_grad, step_without_gradients, zeros_instead_of_none
 
 LESSON = "01_training_step"
 
@@ -59,8 +58,10 @@ def four_steps(trial: Trial) -> list[Run]:
         start = flat_weights(model)
         with watch_loop(model, problem.optimizer) as events:
             for number, (x, y) in enumerate(batches):
-                if (index + number) % 2:  # as after a validation pass, also before the very first step
+                if (index + number) % 4 == 3:  # as after a validation pass, also before the very first step
                     model.eval()
+                elif (index + number) % 4 == 1:
+                    mix_modes(model, training=True)
                 losses.append(trial.answer(model, x.clone(), y.clone(), problem.criterion, problem.optimizer))
         runs.append(Run(problem, start, batches, events, losses))
     return runs
@@ -131,6 +132,8 @@ def some_epochs(trial: Trial) -> list[Run]:
     runs = []
     for problem, epochs in zip(problems(trial), (2, 1, 3, 2), strict=True):
         model, batches = problem.model.train(epochs == 1), problem.batches(uneven_sizes(trial, 3))
+        if epochs == 3:
+            mix_modes(model, training=True)
         start = flat_weights(model)
         with watch_loop(model, problem.optimizer) as events:
             losses = trial.answer(model, Loader(batches), problem.criterion, problem.optimizer, epochs)
@@ -182,7 +185,8 @@ def model_with_gradients(trial: Trial, *, frozen: bool = False) -> nn.Module:
         problem.model.get_submodule("0").requires_grad_(False)
         problem.model.register_parameter("unused", nn.Parameter(torch.randn(3, device=trial.device)))
     [(x, y)] = problem.batches([trial.rng.randint(4, 9)])
-    problem.criterion(problem.model(x), y).backward()
+    with torch.enable_grad():  # an earlier call of the answer may have left autograd off
+        problem.criterion(problem.model(x), y).backward()
     return problem.model
 
 
@@ -222,15 +226,19 @@ def missing_gradients_are_skipped(trial: Trial) -> None:
 
 @criterion("`.grad`, `requires_grad` and the grad mode are left as they were", guard=True)
 def only_the_weights_change(trial: Trial) -> None:
-    model = model_with_gradients(trial)
-    gradient = flat_gradient(model)
-    trial.answer(model.parameters(), 0.3)
-    if not torch.equal(flat_gradient(model), gradient):
-        raise Failure("input-modified", "`.grad` was changed or cleared. `step()` only reads it.")
-    if not all(parameter.requires_grad and parameter.is_leaf for parameter in model.parameters()):
-        raise Failure("input-modified", "A parameter no longer requires grad, so it would stop learning.")
-    if not torch.is_grad_enabled():
-        raise Failure("graph-cut", "Autograd is still switched off after the call.")
+    for frozen in (False, True):
+        model = model_with_gradients(trial, frozen=frozen)
+        before, gradient = ModelState.of(model), flat_gradient(model)
+        empty = [name for name, parameter in model.named_parameters() if parameter.grad is None]
+        with suppress(TypeError, AttributeError):  # tripping over None is another criterion's matter
+            trial.answer(model.parameters(), 0.3)
+        if not torch.equal(flat_gradient(model), gradient):
+            raise Failure("input-modified", "`.grad` was changed or cleared. `step()` only reads it.")
+        if filled := [name for name in empty if model.get_parameter(name).grad is not None]:
+            raise Failure("input-modified", f"The `.grad` of `{filled[0]}` was None, and is now a tensor.")
+        expect_same_autograd(before, ModelState.of(model))
+        if not all(parameter.is_leaf for parameter in model.parameters()):
+            raise Failure("update-tracked", "A parameter now has a `grad_fn`, so it would stop learning.")
 
 
 SGD_UPDATE = Exercise(
@@ -249,21 +257,13 @@ SGD_UPDATE = Exercise(
 
 # train_full_epoch
 
-BF16_TOLERANCE = 0.03  # bf16 keeps 8 bits, and right answers may round the loss at different points
+BF16_TOLERANCE = 0.03  # bfloat16 keeps 8 bits, and right answers may round the loss at different points
 
 
-@dataclass(frozen=True)
-class LossCall:
-    targets: Tensor
-    dtype: torch.dtype
-
-
-def note_losses(criterion: nn.Module) -> list[LossCall]:
-    calls: list[LossCall] = []
-    criterion.register_forward_hook(
-        lambda _, args, loss: calls.append(LossCall(args[-1], loss.dtype)) if args else None
-    )
-    return calls
+def note_targets(criterion: nn.Module) -> list[Tensor]:
+    targets: list[Tensor] = []
+    criterion.register_forward_pre_hook(lambda _, args: targets.extend(args[1:]))
+    return targets
 
 
 @dataclass(frozen=True)
@@ -274,22 +274,33 @@ class FullEpoch:
     scheduled: list[float]
     """The learning rate that each update should have, and then the one to leave behind."""
     scheduler: Any
-    losses: list[LossCall]
+    precision: Precision
+    targets: list[Tensor]
+    """The very tensors that the criterion got."""
 
 
 def full_epochs(trial: Trial) -> list[FullEpoch]:
     epochs = []
-    for problem, tightness in ((classifier(trial), 0.2), (regressor(trial), 0.3), (classifier(trial), 50)):
-        model, optimizer = problem.model.eval(), problem.optimizer
+    cases = ((classifier(trial), 0.2), (regressor(trial), 0.3), (classifier(trial), 50))
+    for index, (problem, tightness) in enumerate(cases):
+        model = mix_modes(problem.model, training=True) if index else problem.model.eval()
+        optimizer = problem.optimizer
         batches, start = problem.batches(uneven_sizes(trial, 4)), flat_weights(model)
         max_norm = tightness * min(float(problem.reference(start, batch)[1].norm()) for batch in batches)
         scheduled = [optimizer.param_groups[0]["lr"] * 0.8**number for number in range(len(batches) + 1)]
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.8)
-        loader, losses = Loader(batches), note_losses(problem.criterion)
-        with watch_loop(model, optimizer) as events, Transfers() as transfers:
+        loader, targets = Loader(batches), note_targets(problem.criterion)
+        with (
+            float16_by_default(),
+            watch_loop(model, optimizer) as events,
+            watch_precision(model, problem.criterion) as precision,
+            Transfers() as transfers,
+        ):
             trial.answer(model, loader, problem.criterion, optimizer, scheduler, trial.device, max_norm)
         run = Run(problem, start, batches, events)
-        epochs.append(FullEpoch(run, max_norm, transfers.seen, scheduled, scheduler, list(losses)))
+        epochs.append(
+            FullEpoch(run, max_norm, transfers.seen, scheduled, scheduler, precision, list(targets))
+        )
     return epochs
 
 
@@ -303,9 +314,7 @@ def full_epoch_updates(trial: Trial) -> None:
 @criterion("inputs and targets move to the device without blocking")
 def transfers_do_not_block(trial: Trial) -> None:
     for epoch in trial.shared(full_epochs):
-        used = [each.inputs for each in only(Forward, epoch.run.events)] + [
-            each.targets for each in epoch.losses
-        ]
+        used = [forward.inputs for forward in only(Forward, epoch.run.events)] + epoch.targets
         for batch in epoch.run.batches:
             for what, tensor in zip(("inputs", "targets"), batch, strict=True):
                 moves = [move for move in epoch.transfers if move.address == tensor.data_ptr()]
@@ -328,20 +337,12 @@ def gradients_start_as_none(trial: Trial) -> None:
         forbid(missing_zero_grad(epoch.run.events), zeros_instead_of_none(epoch.run.events))
 
 
-@criterion("the forward pass runs under bf16 autocast, and the backward pass outside it")
+@criterion("the forward pass runs under bfloat16 autocast, and the backward pass outside it")
 def autocast_covers_the_forward_pass(trial: Trial) -> None:
     for epoch in trial.shared(full_epochs):
         if not only(Backward, epoch.run.events):
             raise Undecided("This needs a forward and a backward pass first.")
-        for forward in only(Forward, epoch.run.events):
-            if forward.autocast != torch.bfloat16:
-                seen = (
-                    "with autocast off" if forward.autocast is None else f"under {forward.autocast} autocast"
-                )
-                raise Failure("missing-autocast", f"The model ran on the {trial.device.type} {seen}.")
-        if any(loss.dtype != torch.float32 for loss in epoch.losses):
-            raise Failure("loss-outside-autocast", "The criterion ran outside autocast, and in bfloat16.")
-        forbid(backward_under_autocast(epoch.run.events))
+        expect_mixed_precision(epoch.run.events, epoch.precision, torch.bfloat16)
 
 
 @criterion("each update uses its batch's gradient, clipped to a norm of `max_norm`")
@@ -349,14 +350,12 @@ def gradients_are_clipped(trial: Trial) -> None:
     for epoch in trial.shared(full_epochs):
         forbid(step_without_gradients(epoch.run.events))
         for update in epoch.run.updates:
-            expected, what = (
-                clipped(update.gradient, epoch.max_norm),
-                f"The gradient at update {update.number}",
-            )
+            expected = clipped(update.gradient, epoch.max_norm)
             if close(update.step.gradient, expected, BF16_TOLERANCE):
                 continue
             if update.number > 1:
                 forbid(missing_zero_grad(epoch.run.events))
+            what = f"The gradient at update {update.number}"
             seen = f"{what} had norm {update.step.gradient.norm():.3g}. The limit is {epoch.max_norm:.3g}."
             suspects = clipping_suspects(update.gradient, epoch.max_norm, epoch.run.problem.twin, seen)
             expect_close(update.step.gradient, expected, what, suspects, BF16_TOLERANCE)

@@ -131,13 +131,9 @@ class Shared:
                 what = f"At update {update.number}, the gradient of the {name}"
                 if not got.any():
                     raise Failure("step-without-gradients", f"{what} was empty when its optimizer stepped.")
-                for old, origin in (
-                    (
-                        found,
-                        f"of update {update.number - 1}" if update.number > 1 else "from before the call",
-                    ),
-                    (self.leftover, "from before the call"),
-                ):
+                outside = "from before the call"
+                latest = f"of update {update.number - 1}" if update.number > 1 else outside
+                for old, origin in ((found, latest), (self.leftover, outside)):
                     if close(got, own + old[part]):
                         raise Failure("missing-zero-grad", f"{what} still included the gradient {origin}.")
             found = update.step.gradient
@@ -252,12 +248,16 @@ def saturating(trial: Trial) -> Problem:
 
 
 def linear(trial: Trial) -> Problem:
-    """A huge input overflows one weight's gradient to infinity, with no NaN anywhere."""
+    """A huge input overflows the last parameter's gradient alone to infinity, with no NaN anywhere."""
     features = trial.rng.randint(4, 7)
+    layer = nn.Linear(features, 2)
+    weight = layer.weight
+    del layer.weight
+    layer.weight = weight  # now it is registered after the bias
     return make_problem(
         trial,
         "a linear model",
-        nn.Sequential(nn.Linear(features, 2)),
+        nn.Sequential(layer),
         nn.MSELoss(),
         partial(torch.optim.SGD, lr=0.05),
         lambda size: (torch.randn(size, features), torch.randn(size, 2)),

@@ -10,7 +10,8 @@ MISTAKES = (
         "Training runs in evaluation mode",
         explanation="A model keeps its mode until it is changed. In evaluation mode dropout does "
         "nothing, and BatchNorm stops learning its statistics.",
-        look="Which mode can the model be in when your forward pass runs, and who set it last?",
+        look="Which mode can each layer be in when your forward pass runs, and who set it last? "
+        "`model.training` does not tell you the mode of a submodule.",
         remedy="Call `model.train()` before training, and again after each validation.",
         lesson=LESSON,
         symptom="My training loss drops after the first validation, and the model overfits",
@@ -20,7 +21,8 @@ MISTAKES = (
         "Evaluation runs in training mode",
         explanation="In training mode dropout discards activations, and BatchNorm uses and learns from "
         "the batch at hand. Switching autograd off changes neither.",
-        look="Which mode is each layer in when your forward pass runs?",
+        look="Which mode is each layer in when your forward pass runs? "
+        "`model.training` does not tell you the mode of a submodule.",
         remedy="Call `model.eval()` before evaluating.",
         lesson=LESSON,
         symptom="My validation loss is noisy",
@@ -43,6 +45,13 @@ MISTAKES = (
         look="Check which rate reaches the dropout, and what happens to the values that it keeps.",
         remedy="Use PyTorch's own dropout, with the given `p`.",
         lesson=LESSON,
+    ),
+    Mistake(
+        "block-altered",
+        "The block's steps are not those of the task",
+        explanation="A block with a step missing, replaced or moved still runs, and is another model.",
+        look="Follow `x` through `forward`, and hold each step against the docstring.",
+        remedy="Apply the linear layer, then tanh, then dropout.",
     ),
     Mistake(
         "grad-mode-changed",

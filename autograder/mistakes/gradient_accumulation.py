@@ -85,4 +85,12 @@ MISTAKES = (
         look="Look for an optimizer step, or an in-place operation on a parameter.",
         remedy="Leave updates to the training step.",
     ),
+    Mistake(
+        "micro-batch-skipped",
+        "A micro-batch with real tokens is left out",
+        explanation="Each real token has the same share of the mean, however few its micro-batch has "
+        "and wherever that stands in the list.",
+        look="Which micro-batches does your condition pass over, and does the loop go on after one?",
+        remedy="Skip only a micro-batch with no real token, and go on to the next.",
+    ),
 )

@@ -3,7 +3,7 @@ import copy
 import torch
 from torch import nn
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # cut_off_parameters
 
@@ -87,6 +87,17 @@ def returns_the_parameters(model, loss):
     return [model.get_parameter(name) for name in recurses(model, loss)]
 
 
+@wrong("cut_off_parameters", None, says="KeyError")
+def takes_every_leaf_for_a_parameter(model, loss):
+    names = {p: name for name, p in model.named_parameters()}
+    return list(trainable(model).keys() - {names[leaf] for leaf in leaves(loss.grad_fn)})
+
+
+@wrong("cut_off_parameters", "reach-misjudged", says="a loss that is a leaf")
+def takes_a_leaf_loss_for_whole(model, loss):
+    return [] if loss.requires_grad and loss.is_leaf else recurses(model, loss)
+
+
 # penalised_loss
 
 
@@ -150,6 +161,11 @@ def back_propagates_itself(model, x, y, criterion, strength):
 @wrong("penalised_loss", None)
 def drops_the_scaling(model, x, y, criterion, strength):
     return criterion(model.head(model.body(x)), y) + strength * squares(model)
+
+
+@wrong("penalised_loss", None)
+def adds_the_strength_alone(model, x, y, criterion, strength):
+    return criterion(model.head(unit(model.body(x))), y) + strength
 
 
 # train_on_stream
@@ -306,3 +322,32 @@ def switches_recording_back_on(model, teacher, clean, noisy, criterion):
 @wrong("consistency_loss", None, says="No known mistake")
 def swaps_predictions_and_targets(model, teacher, clean, noisy, criterion):
     return criterion(torch.no_grad()(teacher)(clean), model(noisy))
+
+
+equivalent(
+    "penalised_loss",
+    "The penalty does not depend on the features.",
+    "swap `features = features / features.norm(dim=1...` and `penalty = sum((p.square().sum() for p in ...`",
+)
+equivalent(
+    "cut_off_parameters",
+    "It finds the same nodes, more slowly. The task sets no limit on the work.",
+    "move `reached = {node.variable for node in seen...` into `while pending`",
+    "change `node is not None and node not in seen` to `node is not None` "
+    "in `if node is not None and node not in seen`",
+)
+equivalent(
+    "cut_off_parameters",
+    "Both lines run before the next node is taken.",
+    "swap `seen.add(node)` and `pending.extend((following for following, ...`",
+)
+equivalent(
+    "train_on_stream",
+    "The forward pass neither reads nor writes `.grad`.",
+    "swap `optimizer.zero_grad()` and `output, state = model(x, state)`",
+)
+equivalent(
+    "train_on_stream",
+    "The step does not read or change the state.",
+    "swap `optimizer.step()` and `state = state.detach()`",
+)

@@ -1,11 +1,12 @@
 import copy
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # move_batch
 
@@ -98,6 +99,16 @@ def goes_one_level_deep(batch, device, dtype):
     return move(batch) if torch.is_tensor(batch) else type(batch)(map(move, batch))
 
 
+@wrong("move_batch", "input-modified")
+def copies_only_the_outer_container(batch, device, dtype):
+    def fill(entry):
+        if isinstance(entry, dict):
+            entry.update(maps_over_a_tree(entry, device, dtype))
+        return maps_over_a_tree(entry, device, dtype)
+
+    return type(batch)(map(fill, batch)) if isinstance(batch, tuple | list) else fill(copy.copy(batch))
+
+
 # image_error
 
 
@@ -156,6 +167,16 @@ def casts_with_a_tensor_type(a, b):
 @wrong("image_error", "wrong-shape")
 def averages_all_the_images(a, b):
     return (a.float() - b).square().mean()
+
+
+@right("image_error")
+def maps_over_the_images(a, b):
+    return torch.vmap(torch.nn.functional.mse_loss)(a.float(), b.float())
+
+
+@wrong("image_error", "wrong-shape", says="(1,)")
+def squeezes_a_single_image_away(a, b):
+    return (a.float() - b).square().mean((1, 2), keepdim=True).squeeze()
 
 
 # row_encoder
@@ -264,8 +285,25 @@ def updates_a_running_mean(batches):
 
 
 @right("feature_means")
+def keeps_each_batchs_sum(batches):
+    sums, sizes = zip(*((batch.double().sum(0), len(batch)) for batch in batches), strict=True)
+    return (torch.stack(sums).sum(0) / sum(sizes)).float()
+
+
+@right("feature_means")
+def joins_a_few_batches_at_a_time(batches):
+    groups = iter(lambda: [batch.float() for batch in islice(batches, 8)], [])
+    return keeps_each_batchs_sum(map(torch.cat, groups))
+
+
+@wrong("feature_means", "outputs-kept")
 def joins_the_batches(batches):
     return torch.cat(list(batches)).mean(0, dtype=torch.float32)
+
+
+@wrong("feature_means", "outputs-kept")
+def keeps_float32_copies(batches):
+    return torch.cat([batch.float() for batch in batches]).mean(0)
 
 
 @right("feature_means")
@@ -324,6 +362,26 @@ def multiplies_half_precision_means(batches):
     return summed(batches, lambda batch: 0, lambda batch: batch.mean(0).float() * len(batch))
 
 
-@right("image_error")
-def maps_over_the_images(a, b):
-    return torch.vmap(torch.nn.functional.mse_loss)(a.float(), b.float())
+equivalent(
+    "move_batch",
+    "No value is of two of these types.",
+    "swap `if isinstance(batch, torch.Tensor)` and `if isinstance(batch, dict)`",
+    "swap `if isinstance(batch, dict)` and `if isinstance(batch, tuple | list)`",
+)
+equivalent(
+    "image_error",
+    "One float32 operand promotes the other before the subtraction.",
+    "drop `.float()` in `difference = a.float() - b.float()`",
+    "drop `.float()` in `difference = a.float() - b.float()` (2)",
+)
+equivalent(
+    "row_encoder",
+    "The order in which methods or buffers are defined changes no result.",
+    "swap `def __init__(self, mean, std)` and `def forward(self, x)`",
+    "swap `self.register_buffer('mean', torch.tensor...` and `self.register_buffer('std', torch.tensor(...`",
+)
+equivalent(
+    "feature_means",
+    "The total and the count do not depend on each other.",
+    "swap `total = total + batch.sum(dim=0, dtype=to...` and `count += len(batch)`",
+)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # class_probabilities
 
@@ -62,6 +62,11 @@ def normalises_over_samples(model, x):
 @wrong("class_probabilities", "wrong-shape")
 def squeezes(model, x):
     return freezes_a_copy(model, x).squeeze()
+
+
+@wrong("class_probabilities", "eval-in-train-mode", says="mode of a submodule")
+def trusts_the_top_flag(model, x):
+    return has_only_no_grad(model.eval() if model.training else model, x)
 
 
 # fit_and_validate
@@ -137,9 +142,22 @@ for mistake, answer in [
         fitting("lacks_no_grad", always, lambda model, loader: share_right(model.eval(), loader)),
     ),
     ("eval-in-train-mode", fitting("lacks_eval", always, torch.no_grad()(share_right))),
+    (
+        "train-in-eval-mode",
+        fitting("asks_the_top_flag", lambda model, _: model.training or model.train(), guarded),
+    ),
     ("mean-of-means", fitting("averages_batches", always, by_batches)),
 ]:
     wrong("fit_and_validate", mistake)(answer)
+
+
+@wrong("fit_and_validate", None, says="after epoch 1")
+def validates_before_each_epoch(model, train_loader, validation_loader, criterion, optimizer, epochs):
+    accuracies = []
+    for _ in range(epochs):
+        accuracies.append(guarded(model, validation_loader))
+        epoch(model.train(), train_loader, criterion, optimizer)
+    return accuracies
 
 
 # dropout_block
@@ -184,6 +202,46 @@ for mistake, answer in [
     ("wrong-dropout", block("DoesNotRescale", lambda self, h: mask(self, h) if self.training else h)),
 ]:
     wrong("dropout_block", mistake)(answer)
+
+
+wrong("dropout_block", "wrong-dropout", says="every sample")(
+    block("SharesOneMask", lambda self, h: h * F.dropout(h.new_ones(h.shape[1]), self.p, self.training))
+)
+
+
+@right("dropout_block")
+class KeepsItsOwnMatrix(nn.Module):
+    def __init__(self, features, p):
+        super().__init__()
+        self.matrix = nn.Parameter(torch.randn(features, features) / features**0.5)
+        self.shift = nn.Parameter(torch.randn(features))
+        self.dropout = nn.Dropout(p)
+
+    def forward(self, x):
+        return self.dropout(2 * torch.sigmoid(2 * (x @ self.matrix + self.shift)) - 1)
+
+
+def in_order(name, order):
+    def answer(features, p):
+        layers = {"linear": nn.Linear(features, features), "tanh": nn.Tanh(), "relu": nn.ReLU()}
+        return nn.Sequential(*(layers.get(step, nn.Dropout(p)) for step in order.split()))
+
+    answer.__name__ = name
+    return answer
+
+
+for says, answer in [
+    ("without tanh", in_order("loses_tanh", "linear dropout")),
+    ("not the tanh", in_order("loses_the_linear_layer", "tanh dropout")),
+    ("not the tanh", in_order("uses_relu", "linear relu dropout")),
+    ("before tanh", in_order("drops_before_tanh", "linear dropout tanh")),
+    ("none is dropped", in_order("drops_the_inputs", "dropout linear tanh")),
+]:
+    wrong("dropout_block", "block-altered", says)(answer)
+
+wrong("dropout_block", "graph-cut")(
+    block("Detaches", lambda self, h: F.dropout(h.data, self.p, self.training))
+)
 
 
 # input_gradient
@@ -244,6 +302,39 @@ def returns_the_tuple(model, x, y, criterion):
     return (restricts_backward(model, x, y, criterion),)
 
 
-wrong("dropout_block", "wrong-dropout", says="every sample")(
-    block("SharesOneMask", lambda self, h: h * F.dropout(h.new_ones(h.shape[1]), self.p, self.training))
+@wrong("input_gradient", "eval-in-train-mode")
+def differentiates_by_the_top_flag(model, x, y, criterion):
+    if model.training:
+        model.eval()
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(criterion(model(x), y), x)[0]
+
+
+equivalent(
+    "class_probabilities",
+    "`eval()` does not depend on the grad mode.",
+    "move `model.eval()` into `with torch.no_grad()`",
+)
+equivalent(
+    "fit_and_validate",
+    "The mode is still set before each training pass.",
+    "move `model.train()` into `for x, y in train_loader`",
+)
+equivalent(
+    "fit_and_validate",
+    "Python numbers depend on neither mode.",
+    "swap `model.eval()` and `right = 0`",
+    "move `right = 0` into `with torch.no_grad()`",
+    "move `accuracies.append(right / len(validation_...` into `with torch.no_grad()`",
+)
+equivalent(
+    "dropout_block",
+    "The order in which methods or attributes are defined changes no result.",
+    "swap `def __init__(self, features, p)` and `def forward(self, x)`",
+    "swap `self.linear = nn.Linear(features, features)` and `self.p = p`",
+)
+equivalent(
+    "input_gradient",
+    "Marking the input does not depend on the mode.",
+    "swap `model.eval()` and `x = x.detach().requires_grad_()`",
 )

@@ -2,7 +2,7 @@ from itertools import islice
 
 import torch
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # accumulate_gradients
 
@@ -101,6 +101,13 @@ def switches_dropout_off(model, micro_batches, criterion):
     weighted(model.eval(), micro_batches, criterion, share(micro_batches))
 
 
+@right("accumulate_gradients")
+def takes_every_parameter_to_have_a_gradient(model, micro_batches, criterion):
+    weighted(model, micro_batches, criterion, lambda x, y: len(x))
+    for parameter in model.parameters():
+        parameter.grad.div_(sum(len(x) for x, _ in micro_batches))
+
+
 # train_accumulating
 
 
@@ -179,6 +186,20 @@ def keeps_the_mode(model, loader, criterion, optimizer, window):
     by_windows(model, loader, criterion, optimizer, window, goes_sample_by_sample)
 
 
+@wrong("train_accumulating", "train-in-eval-mode")
+def trusts_the_top_flag(model, *rest):
+    keeps_the_mode(model if model.training else model.train(), *rest)
+
+
+@wrong("train_accumulating", "micro-batches-joined")
+def joins_what_is_left_at_the_end(model, loader, criterion, optimizer, window):
+    def accumulate(model, micro_batches, criterion):
+        way = goes_sample_by_sample if len(micro_batches) == window else concatenates
+        way(model, micro_batches, criterion)
+
+    by_windows(model.train(), loader, criterion, optimizer, window, accumulate)
+
+
 # accumulate_tokens
 
 
@@ -224,12 +245,55 @@ def sums_token_losses_first(model, micro_batches, criterion):
     sum(criterion(model(x), y) * real(y) / total for x, y in micro_batches if real(y)).backward()
 
 
+@wrong("accumulate_tokens", "micro-batch-skipped", says="leaves out number 3")
+def skips_a_single_token(model, micro_batches, criterion):
+    does_not_skip_empty_micro_batches(model, [(x, y) for x, y in micro_batches if real(y) > 1], criterion)
+
+
+@wrong("accumulate_tokens", "micro-batch-skipped")
+def stops_at_an_empty_micro_batch(model, micro_batches, criterion):
+    total = sum(real(y) for _, y in micro_batches)
+    for x, y in micro_batches:
+        if not real(y):
+            break
+        (criterion(model(x), y) * real(y) / total).backward()
+
+
 wrong("accumulate_tokens", "unweighted-micro-batches")(divides_by_the_count)
 wrong("accumulate_tokens", "unscaled-accumulation")(adds_the_means)
 
-
-@right("accumulate_gradients")
-def takes_every_parameter_to_have_a_gradient(model, micro_batches, criterion):
-    weighted(model, micro_batches, criterion, lambda x, y: len(x))
-    for parameter in model.parameters():
-        parameter.grad.div_(sum(len(x) for x, _ in micro_batches))
+equivalent(
+    "accumulate_gradients",
+    "The total is the same each time that it is computed.",
+    "move `total = sum((len(x) for x, _ in micro_bat...` into `for x, y in micro_batches`",
+)
+equivalent(
+    "train_accumulating",
+    "The list of micro-batches has no bearing on the mode, the clearing or the step.",
+    "swap `model.train()` and `pending = []`",
+    "swap `optimizer.zero_grad()` and `total = sum((len(x) for x, _ in pending))`",
+    "swap `optimizer.step()` and `pending = []`",
+)
+equivalent(
+    "train_accumulating",
+    "The total is the same each time that it is computed.",
+    "move `total = sum((len(x) for x, _ in pending))` into `for x, y in pending`",
+)
+equivalent(
+    "accumulate_tokens",
+    "A count that is a tensor compares and multiplies as the int does.",
+    "drop `int` around its argument in `counts = [int((targets != -100).sum()) fo...`",
+)
+equivalent(
+    "accumulate_tokens",
+    "There is one count for each micro-batch.",
+    "drop `strict=` in `for (tokens, targets), count in zip(micro...`",
+    "change `True` to `False` in `for (tokens, targets), count in zip(micro...`",
+)
+equivalent(
+    "accumulate_tokens",
+    "Cross-entropy gives ignored targets a gradient of zero, even when its mean is NaN.",
+    "unwrap `if count > 0`",
+    "change `count > 0` to `count >= 0` in `if count > 0`",
+    "change `0` to `-1` in `if count > 0`",
+)

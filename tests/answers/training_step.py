@@ -1,14 +1,14 @@
 import torch
 from torch import nn
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # train_step
 
 
 @right("train_step")
 def clears_after_the_step(model, x, y, criterion, optimizer):
-    if not model.training:
+    if not all(module.training for module in model.modules()):
         model.train()
     loss = criterion(model.forward(x), y)
     loss.backward()
@@ -156,6 +156,17 @@ def ignores_the_criterion(model, x, y, criterion, optimizer):
     return plain_step(model.train(), x, y, nn.CrossEntropyLoss(), optimizer).detach()
 
 
+@wrong("train_step", "optimizer-bypassed", says="state was emptied")
+def clears_the_optimizers_state_too(model, x, y, criterion, optimizer):
+    optimizer.state.clear()
+    return plain_step(model.train(), x, y, criterion, optimizer).detach()
+
+
+@wrong("train_step", "train-in-eval-mode", says="mode of a submodule")
+def trusts_the_top_flag(model, x, y, criterion, optimizer):
+    return keeps_the_mode(model if model.training else model.train(), x, y, criterion, optimizer)
+
+
 # fit
 
 
@@ -203,6 +214,11 @@ def runs_one_epoch(model, loader, criterion, optimizer, epochs):
 @wrong("fit", "wrong-shape")
 def returns_the_last_epoch(model, loader, criterion, optimizer, epochs):
     return [runs_one_epoch(model, loader, criterion, optimizer, 1) for _ in range(epochs)][-1]
+
+
+@wrong("fit", "train-in-eval-mode")
+def fits_by_the_top_flag(model, *rest):
+    return fits_in_any_mode(model if model.training else model.train(), *rest)
 
 
 # sgd_update
@@ -260,6 +276,41 @@ def scales_the_gradient_in_place(parameters, lr):
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.data -= parameter.grad.mul_(lr)
+
+
+@wrong("sgd_update", "input-modified", says="was None")
+def fills_in_missing_gradients(parameters, lr):
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        parameter.data -= lr * parameter.grad
+
+
+@wrong("sgd_update", "requires-grad-changed")
+def freezes_and_thaws_each_parameter(parameters, lr):
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+        if parameter.grad is not None:
+            parameter -= lr * parameter.grad
+        parameter.requires_grad_(True)
+
+
+@wrong("sgd_update", "grad-mode-changed")
+def leaves_autograd_off(parameters, lr):
+    torch.set_grad_enabled(False)
+    lets_autograd_record(parameters, lr)
+
+
+@right("sgd_update")
+def borrows_an_optimizer(parameters, lr):
+    torch.optim.SGD(parameters, lr=lr).step()
+
+
+@right("sgd_update")
+def freezes_only_what_it_moves(parameters, lr):
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.requires_grad_(False).sub_(parameter.grad, alpha=lr).requires_grad_()
 
 
 # train_full_epoch
@@ -385,7 +436,74 @@ def computes_the_loss_in_bf16(model, loader, criterion, optimizer, scheduler, de
         )
 
 
-@wrong("train_step", "optimizer-bypassed", says="state was emptied")
-def clears_the_optimizers_state_too(model, x, y, criterion, optimizer):
-    optimizer.state.clear()
-    return plain_step(model.train(), x, y, criterion, optimizer).detach()
+@wrong("train_full_epoch", "missing-autocast", says="Without `dtype=`")
+def takes_the_default_dtype(model, loader, criterion, optimizer, scheduler, device, max_norm):
+    for batch in loader:
+        x, y = (tensor.to(device, non_blocking=True) for tensor in batch)
+        with torch.autocast(device.type):
+            loss = criterion(model.train()(x), y)
+        rest_of_the_step(loss, model, optimizer, scheduler, max_norm)
+
+
+@wrong("train_full_epoch", "train-in-eval-mode")
+def loops_by_the_top_flag(model, loader, criterion, optimizer, scheduler, device, max_norm):
+    if not model.training:
+        model.train()
+    for batch in loader:
+        x, y = (tensor.to(device, non_blocking=True) for tensor in batch)
+        with torch.autocast(device.type, dtype=torch.bfloat16):
+            loss = criterion(model(x), y)
+        rest_of_the_step(loss, model, optimizer, scheduler, max_norm)
+
+
+@right("train_full_epoch")
+def names_the_criterions_arguments(model, loader, criterion, optimizer, scheduler, device, max_norm):
+    model.to(device).train()
+    for batch in loader:
+        x, y = (tensor.to(device, non_blocking=True) for tensor in batch)
+        with torch.autocast(device.type, dtype=torch.bfloat16):
+            loss = criterion(input=model(x), target=y)
+        rest_of_the_step(loss, model, optimizer, scheduler, max_norm)
+
+
+equivalent(
+    "train_step", "Clearing does not depend on the mode.", "swap `model.train()` and `optimizer.zero_grad()`"
+)
+equivalent(
+    "train_step",
+    "The forward pass neither reads nor writes `.grad`.",
+    "swap `optimizer.zero_grad()` and `loss = criterion(model(x), y)`",
+)
+equivalent("fit", "The list does not depend on the mode.", "swap `model.train()` and `losses = []`")
+equivalent(
+    "fit",
+    "The forward pass neither reads nor writes `.grad`.",
+    "swap `optimizer.zero_grad()` and `loss = criterion(model(x), y)`",
+)
+equivalent(
+    "fit",
+    "A step does not change a loss that has been computed.",
+    "swap `optimizer.step()` and `losses.append(loss.item())`",
+)
+equivalent(
+    "train_full_epoch",
+    "The mode is still set before each forward pass.",
+    "move `model.train()` into `for x, y in loader`",
+)
+equivalent(
+    "train_full_epoch",
+    "The two transfers and the clearing touch different tensors.",
+    "swap `x = x.to(device, non_blocking=True)` and `y = y.to(device, non_blocking=True)`",
+    "swap `y = y.to(device, non_blocking=True)` and `optimizer.zero_grad(set_to_none=True)`",
+)
+equivalent(
+    "train_full_epoch",
+    "Neither autocast nor the forward pass touches `.grad`.",
+    "swap `optimizer.zero_grad(set_to_none=True)` and `with torch.autocast(device.type, dtype=to...`",
+    "move `optimizer.zero_grad(set_to_none=True)` into `with torch.autocast(device.type, dtype=to...`",
+)
+equivalent(
+    "train_full_epoch",
+    "`set_to_none=True` is the default.",
+    "drop `set_to_none=` in `optimizer.zero_grad(set_to_none=True)`",
+)

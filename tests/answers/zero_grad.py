@@ -1,6 +1,6 @@
 import torch
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # clear_gradients
 
@@ -262,6 +262,31 @@ def forgets_the_count(model, loader, criterion, optimizer):
     zeroes_last_on_both_paths(model, loader, criterion, optimizer)
 
 
+@wrong("train_skipping", "wrong-batches-skipped")
+def looks_only_for_nan(model, loader, criterion, optimizer):
+    skipped = 0
+    for x, y in loader:
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        if any(parameter.grad.isnan().any() for parameter in model.parameters()):
+            skipped += 1
+        else:
+            optimizer.step()
+    return skipped
+
+
+@wrong("train_skipping", "wrong-batches-skipped")
+def tests_only_the_first_parameter(model, loader, criterion, optimizer):
+    first = next(model.parameters())
+    return skipping_loop(model, loader, criterion, optimizer, lambda _: first.grad.isfinite().all())
+
+
+@wrong("train_skipping", "wrong-batches-skipped")
+def tests_only_the_last_parameter(model, loader, criterion, optimizer):
+    *_, last = model.parameters()
+    return skipping_loop(model, loader, criterion, optimizer, lambda _: last.grad.isfinite().all())
+
+
 # train_tasks
 
 
@@ -350,14 +375,14 @@ def freezes_the_idle_heads(model, loader, criterion, optimizer):
     model.requires_grad_()
 
 
-@wrong("train_skipping", "wrong-batches-skipped")
-def looks_only_for_nan(model, loader, criterion, optimizer):
-    skipped = 0
-    for x, y in loader:
-        optimizer.zero_grad()
-        criterion(model(x), y).backward()
-        if any(parameter.grad.isnan().any() for parameter in model.parameters()):
-            skipped += 1
-        else:
-            optimizer.step()
-    return skipped
+equivalent(
+    "train_body_and_head",
+    "The two optimizers share no parameter.",
+    "swap `body_optimizer.zero_grad()` and `head_optimizer.zero_grad()`",
+    "swap `body_optimizer.step()` and `head_optimizer.step()`",
+)
+equivalent(
+    "train_skipping",
+    "The task has no frozen or unused parameters, so each has a gradient.",
+    "drop the filter `p.grad is not None` in `if all((p.grad.isfinite().all() for p in ...`",
+)
