@@ -1,7 +1,6 @@
 """Lesson 04: code that follows its inputs' device, and arithmetic in a dtype that can hold the result."""
 
 from collections.abc import Callable, Iterator
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -244,11 +243,12 @@ class Encoding:
         if not isinstance(module, nn.Module):
             raise Failure("wrong-type", f"`RowEncoder(mean, std)` should be a module, not {kind_of(module)}.")
         self.module = module
-        self.lengths = cycle(trial.rng.sample(range(3, 13), 3))  # no two calls in a row have the same
+        self.rows = trial.rng.randint(3, 12)
+        """The same across a `to()`, so that a tensor which `forward` has cached shows."""
 
     def run(self, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """The module's output for a new input, and the right one."""
-        rows = next(self.lengths)
+        rows = self.rows
         x = torch.randn(self.trial.rng.randint(2, 5), rows, self.columns).to(dtype)
         expected = (x.double().numpy() - self.mean) / self.std + np.arange(rows)[:, None] / rows
         got = expect_tensor(self.module(x.to(device, copy=True)), x.shape, "The output")
@@ -288,7 +288,8 @@ def encoder_follows_the_device(trial: Trial) -> None:
 def encoder_stays_in_float32(trial: Trial) -> None:
     encoding = Encoding(trial)
     encoding.module.to(trial.device)
-    for _ in range(3):
+    for rows in trial.rng.sample(range(3, 13), 3):
+        encoding.rows = rows
         got, expected = encoding.run(trial.device)
         expect_dtype(torch.float32, got, "For a float32 input")
         expect_close(got, expected, "The output")
@@ -298,6 +299,7 @@ def encoder_stays_in_float32(trial: Trial) -> None:
 def encoder_follows_the_dtype(trial: Trial) -> None:
     for dtype in (*HALVES, torch.float64):
         encoding = Encoding(trial)
+        encoding.run(CPU)
         encoding.module.to(trial.device, dtype)
         got, expected = encoding.run(trial.device, dtype)
         expect_dtype(dtype, got, f"With the module and the input in {dtype}")

@@ -134,7 +134,7 @@ class Fit:
 
 
 def telling_validation(problem: Problem, training: list[Batch]) -> list[Batch]:
-    """Batches of which the first epoch leaves 19 of 23, 7 of 17 and 1 of 3 samples right.
+    """Batches of which the first epoch leaves 19 of 23, 7 of 17 and 2 of 3 samples right.
 
     So no two ways of averaging agree. One of the 19 was still wrong before that epoch.
     """
@@ -150,7 +150,7 @@ def telling_validation(problem: Problem, training: list[Batch]) -> list[Batch]:
     chosen = changed.int().argsort(stable=True).roll(1)[:43]
     return [
         (pool[rows], torch.cat([after[rows[:right]].argmax(dim=1), after[rows[right:]].argmin(dim=1)]))
-        for rows, right in zip(chosen.split([23, 17, 3]), (19, 7, 1), strict=True)
+        for rows, right in zip(chosen.split([23, 17, 3]), (19, 7, 2), strict=True)
     ]
 
 
@@ -404,6 +404,9 @@ def parameters_are_left_alone(trial: Trial) -> None:
                 else "was None, and now holds values"
             )
             raise Failure("gradients-polluted", f"The parameters' `.grad` {how}.")
+        filled = any(parameter.grad is not None for parameter in saliency.call.problem.model.parameters())
+        if filled and not saliency.gradients_were.any():
+            raise Failure("gradients-polluted", "The parameters' `.grad` was None, and now holds zeros.")
         expect_same_weights(saliency.call.before, saliency.call.after)
         expect_same_autograd(saliency.call.before, saliency.call.after)
 

@@ -271,6 +271,24 @@ class RemembersItsFirstDevice(Buffered):
         return super().position(x).to(self.device)
 
 
+@wrong("row_encoder", "device-mismatch")
+class CachesThePositions(Buffered):
+    cached = ()
+
+    def position(self, x):
+        if len(self.cached) != x.shape[1]:
+            self.cached = super().position(x)
+        return self.cached
+
+
+@right("row_encoder")
+class CachesInABuffer(Buffered):
+    def position(self, x):
+        if len(getattr(self, "cached", ())) != x.shape[1]:
+            self.register_buffer("cached", super().position(x), persistent=False)
+        return self.cached
+
+
 # feature_means
 
 

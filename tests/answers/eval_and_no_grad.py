@@ -280,6 +280,15 @@ def clears_up_afterwards(model, x, y, criterion):
     return gradient
 
 
+@wrong("input_gradient", "gradients-polluted", says="now holds zeros")
+def restores_zeros_for_none(model, x, y, criterion):
+    old = [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in model.parameters()]
+    gradient = calls_backward(model, x, y, criterion)
+    for parameter, kept in zip(model.parameters(), old, strict=True):
+        parameter.grad = kept
+    return gradient
+
+
 @wrong("input_gradient", "input-modified")
 def marks_the_callers_tensor(model, x, y, criterion):
     return torch.autograd.grad(criterion(model.eval()(x.requires_grad_()), y), x)[0]
