@@ -1,7 +1,7 @@
 """What every evaluation is held to: evaluation behaviour, no graph, and a model left as it was found."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from autograder.grading.exercise import Failure, Trial, Undecided, forbid
 from autograder.grading.problems import Batch, Loader, Problem
 from autograder.probes.loop import Event, Forward, only, watch_loop
 from autograder.rules.graphs import unused_graph
+from autograder.rules.modes import eval_in_train_mode
 
 
 def expect_forward_pass(events: Sequence[Event]) -> list[Forward]:
@@ -20,9 +21,9 @@ def expect_forward_pass(events: Sequence[Event]) -> list[Forward]:
 
 
 def expect_evaluation_mode(events: Sequence[Event]) -> None:
-    for forward in expect_forward_pass(events):
-        if forward.training:
-            raise Failure("eval-in-train-mode", f"The layer {forward.training[0]} ran in training mode.")
+    """Every pass is an evaluation here, even one that the rule would take for training by its backward."""
+    passes = [replace(forward, backpropagated=False) for forward in expect_forward_pass(events)]
+    forbid(eval_in_train_mode(passes))
 
 
 def expect_no_graph(events: Sequence[Event]) -> None:

@@ -21,6 +21,7 @@ def expect_mean_per_sample(
             (sum(means) / samples, "divides a sum of means by the number of samples"),
             (total, "is the sum over the samples"),
             (total / count, "divides the sum over the samples by the number of batches"),
+            (total / sizes[-1], "divides the sum over the samples by the last batch's size"),
             (total / (count * sizes[0]), "counts every batch as a full one in its divisor"),
             (sum(means) * sizes[0] / samples, "counts every batch as a full one in its total"),
         ):
