@@ -23,7 +23,8 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 # %% [markdown]
 # ## Predict
 #
-# `model` has a BatchNorm layer, and is still in training mode.
+# A *BatchNorm* layer shifts and scales each feature to a mean of about 0 and a variance of about 1, which makes
+# deep models easier to train. `model` has one, and is still in training mode.
 #
 # ```python
 # with torch.no_grad():
@@ -214,7 +215,47 @@ assert accuracy(washed, validation) > 0.95
 #
 # Batches are `(x, y)` pairs on the model's device, and `criterion` returns a batch's mean.
 #
-# ### Exercise 1: evaluate, and leave no trace
+# ### Exercise 1: repair a fine-tuning loop
+#
+# Easy, 4 minutes. The model has a pretrained `model.backbone` and a new `model.head`, both with BatchNorm and
+# dropout. The backbone's parameters are frozen, and yet its outputs change from epoch to epoch.
+
+
+# %% exercise="train_head"
+def train_head(model, loader, criterion, optimizer):
+    """Train `model.head` for one epoch in training mode, with one update for each batch.
+
+    All of `model.backbone` runs in evaluation behaviour, and stays unchanged, buffers included.
+    The model, and each of its submodules, may come in either mode.
+    """
+    ### BEGIN SOLUTION
+    model.train()
+    model.backbone.eval()
+    for x, y in loader:
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        optimizer.step()
+    ### END SOLUTION
+    # To repair: delete the two lines above and this one, then correct the code below.
+    model.backbone.requires_grad_(False)
+    model.train()
+    for x, y in loader:
+        optimizer.zero_grad()
+        with torch.no_grad():
+            features = model.backbone(x)
+        criterion(model.head(features), y).backward()
+        optimizer.step()
+
+
+# %% [markdown] final_hint="train_head"
+# Add `model.backbone.eval()` on the line after `model.train()`.
+
+# %% [markdown] explanation="train_head"
+# The faulty loop had two guards against gradients and none for the buffers. `model.train()` reaches the
+# backbone too, so `backbone.eval()` has to come after it, in every epoch.
+
+# %% [markdown]
+# ### Exercise 2: evaluate, and leave no trace
 #
 # Medium, 8 minutes.
 
@@ -251,46 +292,6 @@ def evaluate(model, loader, criterion):
 # One remembered flag is not enough, because `model.train(flag)` gives every submodule the same mode.
 # Weighting each batch by its size makes a short last batch count for what it is. The `finally` puts the modes
 # back even if you interrupt the loop, although the check does not ask for that.
-
-# %% [markdown]
-# ### Exercise 2: repair a fine-tuning loop
-#
-# Easy, 4 minutes. The model has a pretrained `model.backbone` and a new `model.head`, both with BatchNorm and
-# dropout. The backbone's parameters are frozen, and yet its outputs change from epoch to epoch.
-
-
-# %% exercise="train_head"
-def train_head(model, loader, criterion, optimizer):
-    """Train `model.head` for one epoch in training mode, with one update for each batch.
-
-    All of `model.backbone` runs in evaluation behaviour, and stays unchanged, buffers included.
-    The model may come in either mode.
-    """
-    ### BEGIN SOLUTION
-    model.train()
-    model.backbone.eval()
-    for x, y in loader:
-        optimizer.zero_grad()
-        criterion(model(x), y).backward()
-        optimizer.step()
-    ### END SOLUTION
-    # To repair: delete the two lines above and this one, then correct the code below.
-    model.backbone.requires_grad_(False)
-    model.train()
-    for x, y in loader:
-        optimizer.zero_grad()
-        with torch.no_grad():
-            features = model.backbone(x)
-        criterion(model.head(features), y).backward()
-        optimizer.step()
-
-
-# %% [markdown] final_hint="train_head"
-# Add `model.backbone.eval()` on the line after `model.train()`.
-
-# %% [markdown] explanation="train_head"
-# The faulty loop had two guards against gradients and none for the buffers. `model.train()` reaches the
-# backbone too, so `backbone.eval()` has to come after it, in every epoch.
 
 # %% [markdown]
 # ### Exercise 3: undo the damage

@@ -198,8 +198,8 @@ assert column.clone().untyped_storage().nbytes() == column.nbytes
 # %% [markdown]
 # ## Exercises
 #
-# Batches are `(x, y)` pairs on the model's device, and may differ in size. The model may come in either mode, and
-# may stay in evaluation mode. The checks count bytes, so they give the same verdict with or without a GPU.
+# Batches are `(x, y)` pairs on the model's device, and may differ in size, down to one sample. The model and each of
+# its submodules may come in either mode, and may stay in evaluation mode. The checks count bytes, so they need no GPU.
 #
 # ### Exercise 1: all the outputs
 #
@@ -294,6 +294,7 @@ def first_token_features(model, loader):
 # %% [markdown] explanation="first_token_features"
 # Without `clone()`, each slice in the list would keep its batch's whole output alive until the final `cat`.
 # `.cpu()` also copies when the model is on a GPU, but returns the same view when it is on the CPU already.
+# `contiguous()` has such a gap too: the slice of a batch of one is contiguous as it is, and is not copied.
 
 # %% [markdown]
 # ## Is this a bug?

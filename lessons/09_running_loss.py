@@ -76,9 +76,8 @@ def add_up(keep, training, batch_size=64):
     return log
 
 
-criterion(
-    new_model()(train.x), train.y
-).backward()  # on a GPU, the first passes allocate workspace of their own
+# On a GPU, the first passes allocate workspace of their own.
+criterion(new_model()(train.x), train.y).backward()
 
 logs = {
     "+= loss, evaluating": add_up(lambda loss: loss, training=False),  # the mistake
@@ -138,11 +137,8 @@ small = add_up(ways_to_add["loss"], False, 16)
 assert small.nodes == evaluating.nodes and 3.9 < evaluating.bytes_per_batch / small.bytes_per_batch < 4.1
 for added, keep in ways_to_add.items():
     log = add_up(keep, False)
-    assert (
-        (log.nodes_per_batch > 0)
-        == (log.bytes_per_batch > 0)
-        == (added not in ("loss.detach()", "loss.item()"))
-    )
+    grows = added not in ("loss.detach()", "loss.item()")
+    assert (log.nodes_per_batch > 0) == (log.bytes_per_batch > 0) == grows
 
 # %% [markdown]
 # ## Why
@@ -253,6 +249,7 @@ for batch_size in (32, 64, 100, 128, 200, 256):
 # ## Exercises
 #
 # Batches are `(x, y)` pairs on the model's device, and may differ in size. `criterion` returns a batch's mean.
+# The model and each of its submodules may come in either mode.
 #
 # ### Exercise 1: a meter
 #

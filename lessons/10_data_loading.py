@@ -57,8 +57,9 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 #
 # The first three lines below are for notebooks only. On Linux a worker is *forked*: it starts as a copy of
 # this process. On Windows and macOS it is *spawned*: a new Python that receives the dataset by `pickle`, and
-# cannot import a class from a notebook. `@portable` sends the class along. In a project, define the class
-# in a module, and start training under `if __name__ == "__main__":`.
+# cannot import a class from a notebook. From Python 3.14 on, the dataset is pickled on Linux too. `@portable`
+# sends the class along. In a project, define the class in a module, and start training under
+# `if __name__ == "__main__":`.
 
 
 # %%
@@ -153,9 +154,8 @@ streamed = {}
 for workers in (0, 2):
     loader = DataLoader(DigitStream(train.x), batch_size=64, num_workers=workers)
     streamed[workers] = seen = torch.cat([numbers for numbers, _ in loader])
-    print(
-        f"num_workers={workers}: an epoch has {len(seen):,} samples, {len(seen.unique()):,} of them different"
-    )
+    different = len(seen.unique())
+    print(f"num_workers={workers}: an epoch has {len(seen):,} samples, {different:,} of them different")
 
 # %% [markdown]
 # Each worker yields the whole stream. An "epoch" is now two epochs, and every batch comes twice in a row.
@@ -170,19 +170,19 @@ assert torch.equal(streamed[2].view(-1, 64)[0::2], streamed[2].view(-1, 64)[1::2
 # %% [markdown]
 # ## Turn the knob
 #
-# Workers are still what you want when loading is slow. Below, an item takes 2 ms to load, a batch
-# has eight, and the training step is a pause of 8 ms, as if a GPU were at work. The log notes which process
+# Workers are still what you want when loading is slow. Below, an item takes 1.5 ms to load, a batch
+# has eight, and the training step is a pause of 6 ms, as if a GPU were at work. The log notes which process
 # loaded each batch, and how many batches the loader had ordered ahead. Each row changes one argument.
 
 
 # %%
 @cache
 def measure(**arguments):
-    log = figures.LoaderLog(Digits(pixels[:80], train.y[:80], delay=0.002))
+    log = figures.LoaderLog(Digits(pixels[:80], train.y[:80], delay=0.0015))
     loader = DataLoader(log.dataset, batch_size=8, sampler=log.sampler, **arguments)
     for _ in range(2):
         for _batch in log.watch(loader):
-            time.sleep(0.008)
+            time.sleep(0.006)
     return log
 
 

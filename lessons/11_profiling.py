@@ -103,9 +103,8 @@ for x, y in slow_loader:
     start = now()  # the mistake: the batch is already here
     train_step(model, optimizer, x, y)
     elapsed += now() - start
-print(
-    f"the stopwatch saw {1000 * elapsed:.0f} ms of an epoch that took {1000 * (now() - epoch_start):.0f} ms"
-)
+epoch = now() - epoch_start
+print(f"the stopwatch saw {1000 * elapsed:.0f} ms of an epoch that took {1000 * epoch:.0f} ms")
 
 # %% [markdown]
 # A stopwatch sees only what you thought of timing. A profiler records every operator and every label, with its
@@ -249,9 +248,8 @@ profiled(*fresh_start(), slow_loader).export_chrome_trace(str(path))
 
 trace = json.loads(path.read_text(encoding="utf-8"))["traceEvents"]
 print(f"{path} has {len(trace):,} entries:", dict(Counter(entry.get("cat") for entry in trace)))
-forward = next(
-    entry for entry in trace if entry.get("cat") == "user_annotation" and entry["name"] == "forward"
-)
+labels = [entry for entry in trace if entry.get("cat") == "user_annotation"]
+forward = next(entry for entry in labels if entry["name"] == "forward")
 print("one of them:", {key: forward[key] for key in ("cat", "name", "ts", "dur")})
 
 # %% [markdown]
@@ -267,8 +265,9 @@ assert any(entry.get("cat") == "kernel" for entry in trace) == (device.type == "
 #
 # ### Exercise 1: record a trace
 #
-# Easy, 5 minutes. Batches are already on the model's device, and `criterion` returns a batch's mean. Without
-# `activities`, a profiler records all that the machine has.
+# Easy, 5 minutes. Batches are already on the model's device, and `criterion` returns a batch's mean. The model
+# and each of its submodules may come in either mode. Without `activities`, a profiler records all that the
+# machine has.
 
 
 # %% exercise="record_trace"
@@ -445,10 +444,8 @@ def gpu_utilisation(trace, start, end):
 #   The clock covers the loading too, and is read only once the GPU has finished.
 
 # %% tags=["claims"]
-saved = []
-with profile(
-    activities=activities, schedule=schedule(wait=1, warmup=1, active=3), on_trace_ready=saved.append
-):
+saved, window = [], schedule(wait=1, warmup=1, active=3)
+with profile(activities=activities, schedule=window, on_trace_ready=saved.append):
     for x, y in fast_loader:
         train_step(model, optimizer, x, y)
 assert saved == []

@@ -247,7 +247,7 @@ assert not any(syncs_in(does_not) for _, does_not in pairs)
 #
 # Batches are `(x, y)` pairs on the model's device and may differ in size. `criterion` returns a batch's
 # mean. The model arrives in training mode, and every `.grad` is `None` before the first call. A target may
-# have several columns.
+# have several columns, and a loss may be negative.
 #
 # ### Exercise 1: a quiet epoch
 #

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from autograder.grading.compare import Suspect, close, expect_close, expect_float
+from autograder.grading.compare import Suspect, expect_close, expect_float
 from autograder.grading.evaluation import (
     Pass,
     changed,
@@ -33,6 +33,7 @@ from autograder.grading.problems import (
     classifier,
     image_classifier,
     make_problem,
+    mix_modes,
     problems,
     uneven_sizes,
 )
@@ -148,11 +149,9 @@ class Intended(nn.Module):
 
 def with_frozen_backbone(trial: Trial, pretrained: Problem) -> Problem:
     width, classes = trial.rng.randint(6, 9), trial.rng.randint(3, 5)
-    features = [layer for layer in pretrained.model.modules() if isinstance(layer, nn.Linear)][
-        -1
-    ].out_features
+    *_, last = (layer for layer in pretrained.model.modules() if isinstance(layer, nn.Linear))
     head = nn.Sequential(
-        nn.Linear(features, width, bias=False),
+        nn.Linear(last.out_features, width, bias=False),
         nn.BatchNorm1d(width),
         nn.Tanh(),
         FixedDropout(),
@@ -170,10 +169,14 @@ def with_frozen_backbone(trial: Trial, pretrained: Problem) -> Problem:
 
 
 def fine_tunings(trial: Trial) -> list[tuple[Pass, Run]]:
+    """In the last model, the flags of the whole and of both parts look right, and no layer's is."""
+    cases = [with_frozen_backbone(trial, make(trial)) for make in (classifier, image_classifier, classifier)]
+    cases[1].model.eval()
+    mix_modes(cases[2].model.get_submodule("backbone"), training=False)
+    mix_modes(cases[2].model.get_submodule("head"), training=True)
     done = []
-    for make, training in ((classifier, True), (image_classifier, False)):
-        problem = with_frozen_backbone(trial, make(trial))
-        start, batches = flat_weights(problem.model.train(training)), problem.batches(uneven_sizes(trial, 3))
+    for problem, count in zip(cases, (3, 3, 2), strict=True):
+        start, batches = flat_weights(problem.model), problem.batches(uneven_sizes(trial, count))
         one = run_over(trial, problem, batches, problem.criterion, problem.optimizer)
         done.append((one, Run(problem, start, batches, one.events)))
     return done
@@ -236,11 +239,20 @@ TRAIN_HEAD = Exercise(
 # recalibrate
 
 
+class MiddleSwapped(nn.Sequential):
+    """The order of `modules()` need not be the order in which layers run."""
+
+    def forward(self, input: Any) -> Any:
+        first, third, second, last = self
+        return last(third(second(first(input))))
+
+
 def two_norms(trial: Trial) -> Problem:
     features, width = trial.rng.randint(4, 7), trial.rng.randint(6, 10)
-    model = nn.Sequential(
-        nn.Sequential(nn.Linear(features, width), nn.BatchNorm1d(width, momentum=0.05), nn.Tanh()),
+    model = MiddleSwapped(
+        nn.Linear(features, width),
         nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width, momentum=0.2), nn.Tanh()),
+        nn.Sequential(nn.BatchNorm1d(width, momentum=0.05), nn.Tanh()),
         nn.Linear(width, 1),
     )
     sgd = partial(torch.optim.SGD, lr=0.1)
@@ -296,23 +308,25 @@ def statistics_suspects(done: Pass, index: int) -> Iterator[Suspect]:
     yield "moving-average", moving, f"The statistics of {layer} are a moving average that began at 0 and 1."
 
 
+def expect_not_blank(done: Pass, norm: Any) -> None:
+    if norm.running_mean.any() or (norm.running_var != 1).any():
+        return
+    name = next(name for name, layer in done.problem.model.named_modules() if layer is norm)
+    if any(f"{type(norm).__name__} {name!r}" in forward.evaluating for forward in only(Forward, done.events)):
+        raise Failure(
+            "train-in-eval-mode", "The statistics were reset, and evaluation mode never updates them."
+        )
+    raise Failure(None, f"The statistics of `{name}` were reset, and no batch has updated them since.")
+
+
 @criterion("each BatchNorm layer holds the plain average of the batches' statistics")
 def statistics_are_the_average(trial: Trial) -> None:
     for done in trial.shared(recalibrations):
         expected = statistics_after(done, reset=True, average=True)
         for index, norm in enumerate(norms_of(done.problem.model)):
-            got = statistics_of(norm)
-            blank = torch.cat([torch.zeros_like(norm.running_mean), torch.ones_like(norm.running_var)])
-            if close(got, blank) and any(forward.evaluating for forward in only(Forward, done.events)):
-                raise Failure(
-                    "train-in-eval-mode", "The statistics were reset, and evaluation mode never updates them."
-                )
-            expect_close(
-                got,
-                expected[index],
-                f"The state of BatchNorm layer {index + 1}",
-                statistics_suspects(done, index),
-            )
+            expect_not_blank(done, norm)
+            what = f"The state of BatchNorm layer {index + 1}"
+            expect_close(statistics_of(norm), expected[index], what, statistics_suspects(done, index))
 
 
 @criterion("no graph is built")
@@ -344,4 +358,4 @@ RECALIBRATE = Exercise(
     points=3,
 )
 
-EXERCISES = (EVALUATE, TRAIN_HEAD, RECALIBRATE)
+EXERCISES = (TRAIN_HEAD, EVALUATE, RECALIBRATE)

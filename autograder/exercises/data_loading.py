@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -196,7 +196,7 @@ def request(trial: Trial, training: bool, workers: int, left_over: int = 1, devi
 
 
 def expect_batch_size(asked: Request, batches: Sequence[Sequence[int]]) -> None:
-    if not batches or any(len(batch) != asked.batch_size for batch in batches[:-1]):
+    if not batches or any(len(batch) != asked.batch_size for batch in batches[:-1] or batches):
         sizes = ", ".join(str(len(batch)) for batch in batches[:4]) or "no"
         raise Failure(None, f"With `batch_size={asked.batch_size}`, the first batches have {sizes} samples.")
 
@@ -238,8 +238,13 @@ def validation_is_complete(trial: Trial) -> None:
 
 @criterion("the workers persist, and each loads four batches ahead")
 def workers_persist(trial: Trial) -> None:
-    for training, workers in ((True, trial.rng.randint(2, 6)), (False, 1), (True, 1), (False, 3)):
-        loader = request(trial, training, workers).loader
+    for training, workers, device in (
+        (True, trial.rng.randint(2, 6), "cpu"),
+        (False, 1, "cpu"),
+        (True, 1, "cuda"),
+        (False, 3, "cuda"),
+    ):
+        loader = request(trial, training, workers, device=device).loader
         if loader.num_workers != workers:
             seen = f"the loader has {loader.num_workers}"
         elif not loader.persistent_workers:
@@ -248,7 +253,10 @@ def workers_persist(trial: Trial) -> None:
             seen = f"each loads {loader.prefetch_factor} batches ahead"
         else:
             continue
-        raise Failure("workers-misconfigured", f"With `workers={workers}` and `training={training}`, {seen}.")
+        raise Failure(
+            "workers-misconfigured",
+            f"With `workers={workers}` and `training={training}` on {device}, {seen}.",
+        )
 
 
 @criterion("it also works without workers")
@@ -259,7 +267,8 @@ def works_without_workers(trial: Trial) -> None:
             raise Failure(
                 "workers-misconfigured", f"With `workers=0`, the loader has {asked.loader.num_workers}."
             )
-        first, second = (list(chain(*asked.epoch())) for _ in range(2))
+        expect_batch_size(asked, batches := asked.epoch())
+        first, second = list(chain(*batches)), list(chain(*asked.epoch()))
         if len(first) != asked.samples - 2 * training:
             raise Failure(
                 "short-batch-kept" if training else "validation-truncated",
@@ -275,12 +284,13 @@ def works_without_workers(trial: Trial) -> None:
 
 @criterion("batches are pinned for a GPU, and only for a GPU")
 def pinning_follows_the_device(trial: Trial) -> None:
-    for device, training in (("cuda", True), ("cpu", True), ("cuda:0", False), ("cpu", False)):
-        pinned = bool(request(trial, training, 2, device=device).loader.pin_memory)
+    for workers, training, device in product((2, 0), (True, False), ("cuda", "cpu", "cuda:0")):
+        pinned = bool(request(trial, training, workers, device=device).loader.pin_memory)
         if pinned != (device != "cpu"):
             raise Failure(
                 "wrong-pinning",
-                f"For `torch.device({device!r})` and `training={training}`, `pin_memory` is {pinned}.",
+                f"For `torch.device({device!r})`, `training={training}` and `workers={workers}`, "
+                f"`pin_memory` is {pinned}.",
             )
 
 
@@ -310,8 +320,8 @@ MAKE_LOADER = Exercise(
 class Clean(Dataset[tuple[Tensor, int]]):
     """With `views`, an item shares memory with the stored data, as in a TensorDataset."""
 
-    def __init__(self, trial: Trial, *shape: int, views: bool = False) -> None:
-        self.x = torch.rand(trial.rng.randint(20, 26), *shape)
+    def __init__(self, trial: Trial, *shape: int, items: int = 7, views: bool = False) -> None:
+        self.x = torch.rand(items + trial.rng.randint(0, 3), *shape)
         self.y = [trial.rng.randrange(1000) for _ in self.x]
         self.views = views
 
@@ -376,7 +386,7 @@ def expect_fresh_alone(trial: Trial) -> None:
 @criterion("an item is `x` plus normal noise of the given `std`, and its label", guard=True)
 def noise_has_its_size(trial: Trial) -> None:
     for shape, std in (((96,), trial.rng.uniform(0.1, 0.4)), ((2, 7, 8), trial.rng.uniform(2, 3))):
-        data = Noisy(trial, Clean(trial, *shape), std)
+        data = Noisy(trial, Clean(trial, *shape, items=20), std)
         for noise in (data.alone(), data.in_workers(2)):
             mean, spread = float(noise.mean()), float(noise.std(dim=1).mean())
             if not (abs(mean) < 0.4 and 0.7 < spread < 1.4):  # wide enough for one row, repeated
@@ -389,6 +399,13 @@ def noise_has_its_size(trial: Trial) -> None:
             if distinct > 500 and noise.abs().max() < 1.8:  # of 500 normal values, some 36 lie further out
                 raise Failure(
                     None, "No value of the noise exceeds 1.8 times `std`, so it is not normal noise."
+                )
+            repeats = int((noise[0].sort().values.diff() < 1e-5).sum())
+            if repeats > noise.shape[1] / 3:
+                raise Failure(
+                    None,
+                    f"In an item of shape {shape}, {repeats} of {noise.shape[1]} elements got the same "
+                    "noise as another one. Compare the shape of your noise with that of `x`.",
                 )
 
 
@@ -405,7 +422,7 @@ def clean_data_stay_clean(trial: Trial) -> None:
 
 @criterion("no two workers draw the same noise")
 def workers_draw_their_own(trial: Trial) -> None:
-    expect_fresh_alone(trial)
+    trial.shared(expect_fresh_alone)
     for count, used in ((2, False), (3, True)):
         data = noisy(trial)
         if used:
@@ -416,7 +433,7 @@ def workers_draw_their_own(trial: Trial) -> None:
 
 @criterion("each epoch draws new noise, whether or not the workers persist")
 def epochs_draw_their_own(trial: Trial) -> None:
-    expect_fresh_alone(trial)
+    trial.shared(expect_fresh_alone)
     data = noisy(trial)
     for count in (1, 2):
         noise = torch.cat([data.in_workers(count), data.in_workers(count)])
@@ -522,6 +539,10 @@ def two_passes(trial: Trial, file_count: int, workers: int) -> list[Pass]:
     return passes
 
 
+def without_workers(trial: Trial) -> list[Pass]:
+    return two_passes(trial, trial.rng.randint(4, 7), 0)
+
+
 def with_workers(trial: Trial) -> list[Pass]:
     """Files that divide evenly, files that do not, a single worker, and more workers than files."""
     shapes = ((2 * trial.rng.randint(3, 5), 2), (3 * trial.rng.randint(2, 4) + 1, 3), (11, 4), (3, 1), (2, 4))
@@ -530,7 +551,7 @@ def with_workers(trial: Trial) -> list[Pass]:
 
 @criterion("without workers, each epoch yields every record once")
 def stream_works_alone(trial: Trial) -> None:
-    for each in two_passes(trial, trial.rng.randint(4, 7), 0):
+    for each in trial.shared(without_workers):
         each.expect_each_record_once()
 
 
@@ -542,15 +563,17 @@ def workers_split_the_stream(trial: Trial) -> None:
 
 @criterion("the workers share the reading, and no file is read twice in an epoch")
 def workers_split_the_reading(trial: Trial) -> None:
-    for each in trial.shared(with_workers):
-        if not each.reads:
-            raise Undecided("This needs a stream that reads its files first.")
+    shared = trial.shared(with_workers)
+    # A stream may keep what it has read, and then reads nothing in a second epoch.
+    if not all(first.reads for first in shared[::2]):
+        raise Undecided("This needs a stream that reads its files first.")
+    for each in shared + trial.shared(without_workers):
         if len(each.reads) > len(each.files):
             raise Failure(
                 "reading-not-shared",
                 f"{each.when}, `read` ran {len(each.reads)} times for {len(each.files)} files.",
             )
-    if all(len({worker for worker, _ in each.reads}) == 1 for each in trial.shared(with_workers)):
+    if all(len({worker for worker, _ in each.reads}) <= 1 for each in shared):
         raise Failure(
             "reading-not-shared", "However many workers there were, one worker did all the reading."
         )

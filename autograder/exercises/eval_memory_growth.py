@@ -24,6 +24,7 @@ from autograder.grading.problems import (
     classifier,
     image_classifier,
     make_problem,
+    mix_modes,
     problems,
     uneven_sizes,
 )
@@ -33,11 +34,20 @@ from autograder.rules.graphs import unused_graph
 LESSON = "08_eval_memory_growth"
 
 
-def growth_per_batch(trial: Trial, problem: Problem, batch: Batch, *more: object) -> float:
+class CopyingLoader(Loader):
+    """Makes each batch anew, as a real loader does, so that keeping a batch costs memory."""
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return ((x.clone(), y.clone()) for x, y in super().__iter__())
+
+
+def growth_per_batch(
+    trial: Trial, problem: Problem, batch: Batch, *more: object, kind: type[Loader] = Loader
+) -> float:
     """How many bytes each further batch adds to the answer's peak. Fixed costs cancel."""
     peaks = []
     for count in (3, 9):
-        loader = Loader([batch] * count)
+        loader = kind([batch] * count)
         with torch.enable_grad(), LiveBytes() as memory:
             trial.answer(problem.model, loader, *more)
         peaks.append(memory.peak)
@@ -48,9 +58,10 @@ def growth_per_batch(trial: Trial, problem: Problem, batch: Batch, *more: object
 
 
 def predictions(trial: Trial) -> list[Pass]:
-    passes = []
-    for index, problem in enumerate(problems(trial)):
-        problem.model.train(index != 2)
+    passes, cases = [], problems(trial)
+    cases[2].model.eval()
+    mix_modes(cases[3].model, training=False)
+    for index, problem in enumerate(cases):
         size = trial.rng.randint(5, 9)
         sizes = [[size, size, size, 3], [size, size, 1], [*uneven_sizes(trial, 3), 1], [size]][index]
         passes.append(run_over(trial, problem, problem.batches(sizes)))
@@ -107,8 +118,9 @@ def classes_of(problem: Problem) -> int:
 
 
 def countings(trial: Trial) -> list[Pass]:
-    passes = []
-    for problem in (classifier(trial), image_classifier(trial)):
+    passes, cases = [], (classifier(trial), image_classifier(trial))
+    mix_modes(cases[1].model, training=False)
+    for problem in cases:
         batches = problem.batches([trial.rng.randint(40, 50), 2, *uneven_sizes(trial, 2)])
         passes.append(run_over(trial, problem, batches, classes_of(problem)))
     return passes
@@ -153,7 +165,9 @@ def counts_are_right(trial: Trial) -> None:
 def counting_memory_is_flat(trial: Trial) -> None:
     done = trial.shared(countings)[0]
     expect_forward_pass(done.events)
-    growth = growth_per_batch(trial, done.problem, done.batches[0], classes_of(done.problem))
+    growth = growth_per_batch(
+        trial, done.problem, done.batches[0], classes_of(done.problem), kind=CopyingLoader
+    )
     if growth > 16:  # less than a byte for each sample
         forbid(unused_graph(done.events))
         raise Failure(
@@ -169,7 +183,8 @@ CONFUSION_MATRIX = Exercise(
     (counts_in_evaluation_mode, counts_without_a_graph, counts_are_right, counting_memory_is_flat),
     hints=(
         "Two things grow: the graphs behind the logits, and the lists themselves.",
-        "Counts can be added up. Make the matrix before the loop, and count each batch as it arrives.",
+        "Counts can be added up, so count each batch as it arrives. The total has to lie on the same "
+        "device as the counts that you add to it.",
     ),
 )
 
@@ -186,7 +201,7 @@ class Context(nn.Module):
 
 def encodings(trial: Trial) -> list[Pass]:
     passes = []
-    for _ in range(2):
+    for mixed in (False, True):
         length, features, width = trial.rng.randint(24, 32), trial.rng.randint(3, 5), trial.rng.randint(6, 10)
         model = nn.Sequential(nn.Linear(features, width), Context(), FixedDropout(), nn.Linear(width, width))
 
@@ -196,6 +211,8 @@ def encodings(trial: Trial) -> list[Pass]:
         problem = make_problem(
             trial, "an encoder", model, nn.MSELoss(), partial(torch.optim.SGD, lr=0.1), draw
         )
+        if mixed:
+            mix_modes(model, training=False)
         passes.append(run_over(trial, problem, problem.batches([*uneven_sizes(trial, 3), 1])))
     return passes
 
@@ -223,15 +240,17 @@ def returns_first_tokens(trial: Trial) -> None:
 def only_first_tokens_are_kept(trial: Trial) -> None:
     done = trial.shared(encodings)[0]
     expect_forward_pass(done.events)
-    output = reference_outputs(done.problem, done.batches[0][0], ())
-    growth, needed = growth_per_batch(trial, done.problem, done.batches[0]), output[:, 0].nbytes
-    if growth > 6 * needed:  # room for a few copies of the result; a whole output is at least 24 times it
-        forbid(unused_graph(done.events))
-        raise Failure(
-            "outputs-kept",
-            f"Each further batch adds {growth:,.0f} bytes to the peak. Its first positions take "
-            f"{needed:,} bytes, and its whole output {output.nbytes:,}.",
-        )
+    single = " This happens with batches of one sample, whose slice is contiguous without being copied."
+    for batch, note in ((done.batches[0], ""), (done.batches[-1], single)):
+        output = reference_outputs(done.problem, batch[0], ())
+        growth, needed = growth_per_batch(trial, done.problem, batch), output[:, 0].nbytes
+        if growth > 6 * needed:  # room for a few copies of the result; a whole output is at least 24 times it
+            forbid(unused_graph(done.events))
+            raise Failure(
+                "outputs-kept",
+                f"Each further batch adds {growth:,.0f} bytes to the peak. Its first positions take "
+                f"{needed:,} bytes, and its whole output {output.nbytes:,}.{note}",
+            )
 
 
 FIRST_TOKEN_FEATURES = Exercise(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autograder.grading.compare import close, expect_close, expect_float, expect_tensor, kind_of
+from autograder.grading.compare import Suspect, close, expect_close, expect_float, expect_tensor, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.means import expect_mean_per_sample
 from autograder.grading.problems import (
@@ -31,6 +31,7 @@ from autograder.grading.updates import (
 )
 from autograder.probes.graph import LiveGraphs
 from autograder.probes.loop import Step, flat_weights, only, watch_loop
+from autograder.probes.placement import StandInDevice
 from autograder.probes.syncs import HostSyncs
 from autograder.rules.graphs import graphs_pile_up
 from autograder.rules.syncs import by_line, counted, list_lines
@@ -52,12 +53,12 @@ class Watched:
 
 
 def linear_classifier(trial: Trial) -> Problem:
-    """Cheap enough for a long epoch."""
+    """It has a single parameter, which keeps a long epoch cheap under the probe."""
     features, classes = trial.rng.randint(4, 8), trial.rng.randint(3, 6)
     return make_problem(
         trial,
         "a linear classifier",
-        nn.Sequential(nn.Linear(features, classes)),
+        nn.Sequential(nn.Linear(features, classes, bias=False)),
         nn.CrossEntropyLoss(),
         partial(torch.optim.SGD, lr=trial.rng.uniform(0.02, 0.05)),
         lambda size: (torch.randn(size, features), torch.randint(classes, (size,))),
@@ -201,9 +202,9 @@ class Logged:
     reports: list[Report]
 
 
-def logged_epoch(trial: Trial, problem: Problem, count: int, every: int) -> Logged:
+def logged_epoch(trial: Trial, problem: Problem, sizes: Sequence[int], every: int) -> Logged:
     model, start, reports = problem.model, flat_weights(problem.model), []
-    batches = problem.batches(uneven_sizes(trial, count))
+    batches, count = problem.batches(sizes), len(sizes)
     with watch_loop(model, problem.optimizer) as events:
 
         def log(mean: Any, worst: Any) -> None:
@@ -214,12 +215,17 @@ def logged_epoch(trial: Trial, problem: Problem, count: int, every: int) -> Logg
 
 
 def logged_epochs(trial: Trial) -> list[Logged]:
-    plans = ((8, 3), (6, 2), (3, 5), (3, 1))
-    epochs = [logged_epoch(trial, p, *plan) for p, plan in zip(problems(trial), plans, strict=True)]
-    # The short last batch has much the smallest loss, so that a maximum which is never reset must show.
-    falling = regressor(trial)
-    falling.criterion.register_forward_hook(lambda _, args, loss: loss * (10 if len(args[1]) > 3 else 1))
-    return [*epochs, logged_epoch(trial, falling, 3, 2)]
+    plans = ((8, 3), (6, 2), (3, 5), (2, 1))
+    epochs = [
+        logged_epoch(trial, problem, uneven_sizes(trial, count), every)
+        for problem, (count, every) in zip(problems(trial), plans, strict=True)
+    ]
+    # These losses are all negative. The largest stands in the middle of the first report, so that a maximum
+    # must show if it starts from 0, is taken from one end, or is never reset.
+    shifted, sizes = regressor(trial), uneven_sizes(trial, 4)
+    shifts = dict(zip(sizes, (60, 30, 60, 90), strict=True))
+    shifted.criterion.register_forward_hook(lambda _, args, loss: loss - shifts.get(len(args[1]), 0))
+    return [*epochs, logged_epoch(trial, shifted, sizes, 3)]
 
 
 def rare_and_frequent_reports(trial: Trial) -> list[Watched]:
@@ -258,8 +264,12 @@ def expect_report(run: Run, first: int, end: int, report: Report) -> None:
         if any(close(mean, value, 2e-5) for value in stale):
             raise Failure("total-not-reset", f"The mean for {span} also counts the batches before them.")
     expect_mean_loss(run, run.updates[first:end], mean, f"The mean for {span}")
-    stale_worst = ("total-not-reset", max(losses), f"The largest loss for {span} is from an earlier batch.")
-    expect_close(worst, max(losses[first:]), f"The largest loss for {span}", [stale_worst])
+    largest, what = max(losses[first:]), f"The largest loss for {span}"
+    suspects: list[Suspect] = [
+        ("total-not-reset", max(losses), f"{what} is from an earlier batch."),
+        ("maximum-from-zero", max(largest, 0.0), f"{what} is {largest:.4f}, and you report 0."),
+    ]
+    expect_close(worst, largest, what, suspects)
 
 
 @criterion("each batch makes one update, from its own gradient", guard=True)
@@ -361,13 +371,31 @@ def returned_counts(result: Counted) -> list[list[int]]:
     ]
 
 
-@criterion("it counts each class's samples and right predictions", guard=True)
+def expect_counts_to_stay(trial: Trial, logits: Tensor, targets: Tensor) -> None:
+    """On a stand-in device, so that a tensor made on the CPU shows without a GPU."""
+    on_host = logits.cpu(), targets.cpu()
+    with StandInDevice() as other:
+        returned = trial.answer(*(tensor.to(other.device) for tensor in on_host))
+        for name, counts in zip(("correct", "seen"), returned, strict=True):
+            if counts.device != other.device:
+                raise Failure(
+                    "device-mismatch",
+                    f"Given tensors on another device, you return `{name}` on {counts.device}.",
+                )
+
+
+@criterion("it counts each class's samples and right predictions, on the arguments' device", guard=True)
 def counts_are_right(trial: Trial) -> None:
     for result in trial.shared(counted_batches):
         targets, classes = result.targets, result.logits.shape[1]
         hits, unlabelled = result.logits.argmax(dim=1) == targets, int((targets == IGNORED).sum())
         expected = tally(targets[hits], classes), tally(targets, classes)
-        for name, got, right in zip(("correct", "seen"), returned_counts(result), expected, strict=True):
+        counts = returned_counts(result)
+        if not unlabelled and counts[1] == [min(count, 1) for count in expected[1]]:
+            raise Failure(
+                "miscounted", f"In a batch of {len(targets)}, `seen` is {counts[1]}: no class rises above 1."
+            )
+        for name, got, right in zip(("correct", "seen"), counts, expected, strict=True):
             if got != right:
                 # The batch without any such sample comes first, and has been counted rightly.
                 surplus = unlabelled > 0 and all(a >= b for a, b in zip(got, right, strict=True))
@@ -376,6 +404,8 @@ def counts_are_right(trial: Trial) -> None:
                     f"In a batch of {len(targets)} with {unlabelled} targets of {IGNORED}, "
                     f"`{name}` is {got}, and should be {right}.",
                 )
+    partly_labelled = trial.shared(counted_batches)[1]
+    expect_counts_to_stay(trial, partly_labelled.logits, partly_labelled.targets)
 
 
 @criterion("it makes no host sync")

@@ -22,7 +22,7 @@ from torch.profiler import record_function
 from autograder.grading.bottlenecks import OPERATORS, PARTS, Planted, record, retime
 from autograder.grading.compare import Suspect, expect_close, expect_float, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
-from autograder.grading.problems import Batch, Loader, classifier, regressor, uneven_sizes
+from autograder.grading.problems import Batch, Loader, binary_classifier, classifier, mix_modes, uneven_sizes
 from autograder.grading.updates import Run, expect_batch_gradients, expect_one_step_each, expect_training_mode
 from autograder.probes.loop import flat_weights, watch_loop
 from autograder.probes.profiles import (
@@ -38,6 +38,10 @@ from autograder.probes.profiles import (
 )
 
 LESSON = "11_profiling"
+
+
+def span_of(entry: dict[str, Any]) -> Span:
+    return entry["ts"], entry["ts"] + entry["dur"]
 
 
 # record_trace
@@ -93,13 +97,14 @@ def read_trace(path: Path) -> list[dict[str, Any]] | None:
 def recordings(trial: Trial) -> list[Recording]:
     """The first epoch goes on long enough for a schedule to start over. The second ends with its window."""
     made = []
-    skip = trial.rng.randint(3, 4)
-    for make, skipped, active, after in (
-        (regressor, 2, 2, 5),
-        (classifier, skip, trial.rng.choice([1, 3]), 0),
+    evaluating, mixed = binary_classifier(trial), classifier(trial)
+    evaluating.model.eval()
+    mix_modes(mixed.model, training=True)
+    for problem, skipped, active, after in (
+        (evaluating, 2, 2, 5),
+        (mixed, trial.rng.randint(3, 4), trial.rng.choice([1, 3]), 0),
     ):
-        problem = make(trial)
-        model, batches = problem.model.eval(), problem.batches(uneven_sizes(trial, skipped + active + after))
+        model, batches = problem.model, problem.batches(uneven_sizes(trial, skipped + active + after))
         start, first = flat_weights(model), next(model.children())
         first.register_forward_pre_hook(marking("model"))
         problem.criterion.register_forward_hook(marking("loss"))
@@ -162,7 +167,7 @@ def labels_cover_their_parts(trial: Trial) -> None:
         if not recording.marks("model"):
             raise Undecided("This needs a trace with a step in it first.")
         for label in ("forward", "backward"):
-            spans = [(e["ts"], e["ts"] + e["dur"]) for e in recording.labels() if e["name"] == label]
+            spans = [span_of(entry) for entry in recording.labels() if entry["name"] == label]
             if not spans:
                 raise Failure("profile-mislabelled", f'The trace has no label "{label}".')
             for what, (name, owner) in parts.items():
@@ -525,9 +530,14 @@ def utilisation_suspects(
         {"gpu_memcpy", "gpu_user_annotation"},
         everything - {"kernel"},
     ):
-        added = [(entry["ts"], entry["ts"] + entry["dur"]) for entry in timed if entry["cat"] in others]
+        added = [span_of(entry) for entry in timed if entry["cat"] in others]
         value = covered([*spans, *added], start, end) / length
         yield "not-only-kernels", value, f"{seen} You also count {', '.join(sorted(others))}."
+    counted, reached = 0.0, start
+    for entry in timed:
+        if entry["cat"] == "kernel" and (new := covered([span_of(entry)], reached, end)):
+            counted, reached = counted + new, min(span_of(entry)[1], end)
+    yield "trace-unsorted", counted / length, f"{seen} You skip each one that is listed after a later one."
 
 
 def expect_utilisation(trial: Trial, spans: Sequence[Span], start: float, end: float) -> None:

@@ -15,10 +15,12 @@ from autograder.grading.means import expect_mean_per_sample
 from autograder.grading.problems import (
     Batch,
     Problem,
+    binary_classifier,
     classifier,
     image_classifier,
     join,
-    problems,
+    mix_modes,
+    regressor,
     uneven_sizes,
 )
 from autograder.grading.updates import Run, expect_batch_gradients, expect_one_step_each, expect_training_mode
@@ -33,9 +35,13 @@ def loader_over(samples: Batch, **options: Any) -> DataLoader[Any]:
 
 
 def expect_mean_over_loader(
-    returned: Any, means: Sequence[float], loader: DataLoader[Any], what: str
+    returned: Any, means: Sequence[float], loader: DataLoader[Any], what: str, *, coarse: bool = False
 ) -> None:
-    """`means` has one entry for each batch of `loader`, which gives the same batches every time."""
+    """`means` has one entry for each batch of `loader`, which gives the same batches every time.
+
+    `coarse` means are ratios of small counts, which match a wrong formula by chance. Of those formulas,
+    only the ones that a plain loader could not have shown are then suspected.
+    """
     got, sizes = expect_float(returned, what), [len(x) for x, _ in loader]
     total, seen = sum(mean * size for mean, size in zip(means, sizes, strict=True)), sum(sizes)
     if not close(got, total / seen):
@@ -46,6 +52,8 @@ def expect_mean_over_loader(
                 f"{what} is {got:.4f}, and should be {total / seen:.4f}. The loader gave {seen} samples, "
                 f"and you divide by {len(sources[names[0]])}, the length of {' and of '.join(names)}.",
             )
+    if coarse and seen != len(loader.dataset):  # type: ignore[arg-type]
+        expect_close(got, total / seen, what)
     try:
         expect_mean_per_sample(got, means, sizes, what)
     except Failure as failure:
@@ -160,7 +168,7 @@ class Epoch:
 
 
 def train_one(trial: Trial, problem: Problem, full_batches: int, *, drop_last: bool = False) -> Epoch:
-    size, model = trial.rng.randint(7, 10), problem.model.train(drop_last)
+    size, model = trial.rng.randint(7, 10), problem.model
     samples = join(problem.batches([size] * full_batches + [trial.rng.randint(2, 3)]))
     loader = loader_over(samples, batch_size=size, drop_last=drop_last)
     start, graphs, alive = flat_weights(model), LiveGraphs(), []
@@ -178,12 +186,15 @@ def train_one(trial: Trial, problem: Problem, full_batches: int, *, drop_last: b
 
 
 def whole_epochs(trial: Trial) -> list[Epoch]:
-    first, second, *_ = problems(trial)
-    return [train_one(trial, first, 5), train_one(trial, second, 2)]
+    first = classifier(trial)
+    first.model.eval()
+    return [train_one(trial, first, 5), train_one(trial, regressor(trial), 2)]
 
 
 def shortened_epochs(trial: Trial) -> list[Epoch]:
-    return [train_one(trial, problem, 3, drop_last=True) for problem in problems(trial)[2:]]
+    cases = image_classifier(trial), binary_classifier(trial)
+    mix_modes(cases[1].model, training=True)
+    return [train_one(trial, problem, 3, drop_last=True) for problem in cases]
 
 
 @criterion("each batch makes one update, in training mode", guard=True)
@@ -245,7 +256,7 @@ class Evaluation:
         losses = [float(self.problem.criterion(logits, y)) for logits, y in outputs]
         shares = [float((logits.argmax(dim=1) == y).double().mean()) for logits, y in outputs]
         expect_mean_over_loader(loss, losses, self.loader, "The loss")
-        expect_mean_over_loader(accuracy, shares, self.loader, "The accuracy")
+        expect_mean_over_loader(accuracy, shares, self.loader, "The accuracy", coarse=True)
 
 
 def evaluate_with(trial: Trial, problem: Problem, count: int, **options: Any) -> Evaluation:
@@ -254,16 +265,17 @@ def evaluate_with(trial: Trial, problem: Problem, count: int, **options: Any) ->
     logits, index = reference_outputs(problem, x, []), torch.arange(count, device=trial.device)
     y = logits.argmax(dim=1).where((index % 3 != 1) & (index < count - 2), logits.argmin(dim=1))
     loader = loader_over((x, y), **options)
-    with watch_loop(problem.model.train()) as events:
+    with watch_loop(problem.model) as events:
         returned = trial.answer(problem.model, loader, problem.criterion)
     return Evaluation(problem, loader, events, returned)
 
 
 def plain_loaders(trial: Trial) -> list[Evaluation]:
-    size = trial.rng.randint(7, 10)
+    size, mixed = trial.rng.randint(7, 10), image_classifier(trial)
+    mix_modes(mixed.model, training=False)
     return [
         evaluate_with(trial, classifier(trial), 3 * size + 3, batch_size=size),
-        evaluate_with(trial, image_classifier(trial), 2 * size + 3, batch_size=size),
+        evaluate_with(trial, mixed, 2 * size + 3, batch_size=size),
     ]
 
 

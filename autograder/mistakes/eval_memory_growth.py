@@ -38,7 +38,7 @@ MISTAKES = (
         "Samples are counted in the wrong place, or not at all",
         explanation="Each sample adds 1 to one cell. Note that `counts[rows, columns] += 1` adds "
         "only once to a cell, however often the indices name it.",
-        look="Does your matrix add up to the number of samples, and each row to its class's?",
-        remedy="Count with `torch.bincount`, or `index_put_` with `accumulate=True`.",
+        look="Do your counts add up to the number of samples, in all and for each class?",
+        remedy="Count with `torch.bincount`, or with `index_add_` where the host must not wait.",
     ),
 )

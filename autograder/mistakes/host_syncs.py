@@ -35,6 +35,15 @@ MISTAKES = (
         lesson=LESSON,
     ),
     Mistake(
+        "maximum-from-zero",
+        "A running maximum starts from 0",
+        explanation="It can then never be less than 0. Some losses can, such as the negative "
+        "log-likelihood of a continuous value.",
+        look="What does your maximum hold before the first batch, and just after a report?",
+        remedy='Start it from `float("-inf")`, or take the maximum of the stacked losses.',
+        lesson=LESSON,
+    ),
+    Mistake(
         "ignored-targets-counted",
         "Samples without a label are counted",
         explanation="Without a mask to remove them, such samples stay in the batch. They have to add "

@@ -88,6 +88,14 @@ MISTAKES = (
         lesson=LESSON,
     ),
     Mistake(
+        "trace-unsorted",
+        "The trace is read as if it were in the order of time",
+        explanation="A trace lists its entries in no fixed order, so an early kernel can follow a late one.",
+        look="In which order does your loop meet the kernels?",
+        remedy="Sort the kernels by their start before you go through them.",
+        lesson=LESSON,
+    ),
+    Mistake(
         "wrong-utilisation-window",
         "Utilisation is measured over another stretch of time",
         explanation="Idle time before the first kernel and after the last one counts. "

@@ -17,7 +17,7 @@ T = TypeVar("T")
 def inherited(dataset: Any) -> Any:
     """A worker's copy. As after a fork, a reference to a module or a global generator still leads there."""
     kept = [*sys.modules.values(), torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"]]
-    return copy.deepcopy(dataset, {id(thing): thing for thing in kept})
+    return copy.deepcopy(dataset, dict(zip(map(id, kept), kept, strict=True)))
 
 
 def as_workers(dataset: Any, count: int, work: Callable[[Any, int], T]) -> list[T]:

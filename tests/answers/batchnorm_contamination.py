@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # evaluate
 
@@ -137,6 +137,32 @@ def resets_the_statistics(model, loader, criterion):
     return sums_on_the_device(model, loader, criterion)
 
 
+@right("evaluate")
+def switches_only_the_layers_that_train(model, loader, criterion):
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    loss = lacks_eval(model, loader, criterion)
+    for module in training:
+        module.training = True
+    return loss
+
+
+@wrong("evaluate", "mode-not-restored", says="The submodule")
+def restores_the_root_last(model, loader, criterion):
+    modes = [(module, module.training) for module in model.modules()]
+    loss = stays_in_eval(model, loader, criterion)
+    for module, training in reversed(modes):
+        module.train(training)
+    return loss
+
+
+@wrong("evaluate", "wrong-denominator", says="last batch's size")
+def overwrites_the_count(model, loader, criterion):
+    *_, (x, _) = loader
+    return sums_on_the_device(model, loader, criterion) * len(loader.dataset) / len(x)
+
+
 # train_head
 
 
@@ -194,6 +220,29 @@ def loses_zero_grad(model, loader, criterion, optimizer):
     for x, y in loader:
         criterion(model(x), y).backward()
         optimizer.step()
+
+
+@right("train_head")
+def sets_each_flag_by_name(model, loader, criterion, optimizer):
+    for name, module in model.named_modules():
+        module.training = not name.startswith("backbone")
+    epoch(model, loader, criterion, optimizer)
+
+
+@wrong("train_head", "train-in-eval-mode", says="head.")
+def trusts_the_models_flag(model, loader, criterion, optimizer):
+    if not model.training:
+        model.train()
+    model.backbone.eval()
+    epoch(model, loader, criterion, optimizer)
+
+
+@wrong("train_head", "statistics-changed")
+def trusts_the_backbones_flag(model, loader, criterion, optimizer):
+    model.head.train()
+    if model.backbone.training:
+        model.backbone.eval()
+    epoch(model, loader, criterion, optimizer)
 
 
 # recalibrate
@@ -266,3 +315,92 @@ def resets_the_parameters_too(model, loader):
     for layer in norms(model):
         layer.reset_parameters()
     uses_update_bn(model, loader)
+
+
+@right("recalibrate")
+@torch.no_grad()
+def lowers_the_momentum_for_each_batch(model, loader):
+    momenta, was = {layer: layer.momentum for layer in norms(model)}, model.training
+    for number, (x, _) in enumerate(loader, 1):
+        for layer in momenta:
+            layer.momentum = 1 / number
+        model.train()(x)
+    for layer, momentum in momenta.items():
+        layer.momentum = momentum
+    model.train(was)
+
+
+@wrong("recalibrate", None, says="No known mistake")
+@torch.no_grad()
+def runs_the_data_inside_the_loop_over_the_layers(model, loader):
+    momenta, was = {layer: layer.momentum for layer in norms(model)}, model.training
+    model.eval()
+    for layer in momenta:
+        layer.reset_running_stats()
+        layer.train().momentum = None
+        for x, _ in loader:
+            model(x)
+    for layer, momentum in momenta.items():
+        layer.momentum = momentum
+    model.train(was)
+
+
+@wrong("recalibrate", None, says="no batch has updated them")
+@torch.no_grad()
+def resets_afterwards(model, loader):
+    was = model.training
+    model.eval()
+    for layer in norms(model):
+        layer.train()
+    for x, _ in loader:
+        model(x)
+    for layer in norms(model.train(was)):
+        layer.reset_running_stats()
+
+
+# Mutants of the solutions that meet every demand
+
+equivalent(
+    "evaluate",
+    "Neither statement depends on the other.",
+    "swap `model.eval()` and `total, samples = (0.0, 0)`",
+    "swap `total += criterion(model(x), y).item() * ...` and `samples += len(x)`",
+)
+equivalent(
+    "evaluate", "It differs only after an exception, about which the task demands nothing.", "unwrap `try`"
+)
+equivalent(
+    "train_head",
+    "The backbone is still put in evaluation mode before each forward pass.",
+    "move `model.backbone.eval()` into `for x, y in loader`",
+)
+equivalent(
+    "recalibrate",
+    "The task leaves the mode of other layers open, and `update_bn` runs dropout too.",
+    "delete `model.eval()`",
+    "use `.train` in `model.eval()`",
+)
+equivalent(
+    "recalibrate",
+    "That statement does the same in either grad mode.",
+    "move `for norm in norms` into `with torch.no_grad()`",
+    "move `for norm, momentum in zip(norms, momenta,...` into `with torch.no_grad()`",
+)
+equivalent(
+    "recalibrate",
+    "Neither statement depends on the other.",
+    "swap `for norm, momentum in zip(norms, momenta,...` and `model.train(was_training)`",
+    "swap `norm.reset_running_stats()` and `norm.momentum = None`",
+    "swap `norm.momentum = None` and `norm.train()`",
+)
+equivalent(
+    "recalibrate",
+    "Restoring the mode once for each layer ends as restoring it once does.",
+    "move `model.train(was_training)` into `for norm, momentum in zip(norms, momenta,...`",
+)
+equivalent(
+    "recalibrate",
+    "The two lists always have the same length.",
+    "drop `strict=` in `for norm, momentum in zip(norms, momenta,...`",
+    "change `True` to `False` in `for norm, momentum in zip(norms, momenta,...`",
+)

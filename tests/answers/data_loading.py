@@ -16,7 +16,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # image_files
 
@@ -220,6 +220,22 @@ def compares_whole_devices(*arguments):
     return loader_but(*arguments, pin_memory=arguments[-1] == torch.device("cuda"))
 
 
+@wrong("make_loader", "wrong-pinning", says="workers=0")
+def pins_only_with_workers(dataset, batch_size, training, workers, device):
+    pin = device.type == "cuda" and workers > 0
+    return loader_but(dataset, batch_size, training, workers, device, pin_memory=pin)
+
+
+@wrong("make_loader", None, says="the first batches have")
+def validates_in_one_batch(dataset, batch_size, training, *rest):
+    return loader_but(dataset, batch_size if training else len(dataset), training, *rest)
+
+
+@wrong("make_loader", None, says="have 1, 1, 1, 1 samples")
+def forgets_the_batch_size(dataset, batch_size, *rest):
+    return loader_but(dataset, 1, *rest)
+
+
 # with_noise
 
 
@@ -353,6 +369,18 @@ class DrawsOneNumberForAnItem(Noise):
         return torch.randn(())
 
 
+@wrong("with_noise", None, says="not normal noise")
+class ScalesUniformNoise(Noise):
+    def draw(self, shape, index):
+        return (torch.rand(shape) - 0.5) * 12**0.5
+
+
+@wrong("with_noise", None, says="the same noise as another one")
+class DrawsOnePlaneForAllChannels(Noise):
+    def draw(self, shape, index):
+        return torch.randn(shape[-2:])
+
+
 # record_stream
 
 
@@ -446,14 +474,53 @@ class AssumesAWorker(Stream):
             yield from self.read(file)
 
 
-@wrong("with_noise", None, says="not normal noise")
-class UniformNoise(torch.utils.data.Dataset):
-    def __init__(self, dataset, std):
-        self.dataset, self.std = dataset, std
+@right("record_stream")
+class KeepsWhatItHasRead(TakesRoundedUpBlocks):
+    def __init__(self, files, read):
+        super().__init__(files, self.remember)
+        self.load, self.kept = read, {}
 
-    def __len__(self):
-        return len(self.dataset)
+    def remember(self, file):
+        if file not in self.kept:
+            self.kept[file] = self.load(file)
+        return self.kept[file]
 
-    def __getitem__(self, index):
-        x, y = self.dataset[index]
-        return x + (torch.rand_like(x) - 0.5) * 12**0.5 * self.std, y
+
+@wrong("record_stream", "reading-not-shared", says="without workers")
+class ReadsTwiceWithoutWorkers(TakesRoundedUpBlocks):
+    def __iter__(self):
+        if get_worker_info() is None:
+            self.length = sum(len(self.read(file)) for file in self.files)
+        return super().__iter__()
+
+
+# Mutants of the solutions that meet every demand
+
+equivalent(
+    "image_files",
+    "The order of a class's methods does not matter.",
+    "swap `def __init__(self, paths, labels, read)` and `def __len__(self)`",
+    "swap `def __len__(self)` and `def __getitem__(self, index)`",
+)
+equivalent(
+    "image_files",
+    "Dividing a uint8 tensor already gives float32, the default dtype.",
+    "drop `.float()` in `return (images.float() / 255, labels.to(d...`",
+)
+equivalent(
+    "with_noise",
+    "The order of a class's methods does not matter.",
+    "swap `def __init__(self, dataset, std)` and `def __len__(self)`",
+    "swap `def __len__(self)` and `def __getitem__(self, index)`",
+)
+equivalent(
+    "with_noise",
+    "Normal noise is symmetric about 0.",
+    "change `x + self.std * torch.randn_like(x)` to `x - self.std * torch.randn_like(x)` "
+    "in `return (x + self.std * torch.randn_like(x...`",
+)
+equivalent(
+    "record_stream",
+    "The order of a class's methods does not matter.",
+    "swap `def __init__(self, files, read)` and `def __iter__(self)`",
+)

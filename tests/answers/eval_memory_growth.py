@@ -1,7 +1,9 @@
+import copy
+
 import numpy as np
 import torch
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # predict
 
@@ -76,6 +78,16 @@ def prepends(model, loader):
     return torch.cat(returns_the_list(model, loader)[::-1])
 
 
+@right("predict")
+def runs_a_frozen_copy_on_everything(model, loader):
+    return copy.deepcopy(model).requires_grad_(False).eval()(torch.cat([x for x, _ in loader]))
+
+
+@wrong("predict", "eval-in-train-mode")
+def trusts_the_models_flag(model, loader):
+    return lacks_eval(model.eval() if model.training else model, loader)
+
+
 # confusion_matrix
 
 
@@ -131,6 +143,29 @@ def overwrites(model, loader, classes):
     return counts_in_python(model, list(loader)[-1:], classes)
 
 
+@right("confusion_matrix")
+@torch.no_grad()
+def accumulates_by_index(model, loader, classes):
+    counts = next(model.eval().parameters()).new_zeros(classes, classes, dtype=torch.int64)
+    for x, y in loader:
+        counts.index_put_((y, model(x).argmax(dim=1)), torch.ones_like(y), accumulate=True)
+    return counts
+
+
+@wrong("confusion_matrix", "outputs-kept")
+def lists_the_batches_first(model, loader, classes):
+    return accumulates_by_index(model, list(loader), classes)
+
+
+@wrong("confusion_matrix", "eval-in-train-mode")
+@torch.no_grad()
+def counts_in_the_mode_that_the_flag_claims(model, loader, classes):
+    if model.training:
+        model.eval()
+    counts = sum((y * classes + model(x).argmax(1)).bincount(minlength=classes**2) for x, y in loader)
+    return counts.view(classes, classes)
+
+
 # first_token_features
 
 
@@ -174,3 +209,46 @@ for mistake, answer in [
 @torch.no_grad()
 def feeds_only_the_first_position(model, loader):
     return torch.cat([model.eval()(x[:, :1])[:, 0] for x, _ in loader])
+
+
+@right("first_token_features")
+@torch.no_grad()
+def copies_by_indexing_with_a_list(model, loader):
+    return torch.cat([model.eval()(x)[:, [0]] for x, _ in loader]).squeeze(1)
+
+
+@wrong("first_token_features", "outputs-kept", says="batches of one sample")
+@torch.no_grad()
+def makes_the_views_contiguous(model, loader):
+    return torch.cat([model.eval()(x)[:, 0].contiguous() for x, _ in loader])
+
+
+@wrong("first_token_features", "eval-in-train-mode")
+@torch.no_grad()
+def encodes_in_the_mode_that_the_flag_claims(model, loader):
+    if model.training:
+        model.eval()
+    return torch.cat([model(x)[:, 0].clone() for x, _ in loader])
+
+
+# Mutants of the solutions that meet every demand
+
+equivalent(
+    "predict",
+    "That statement does the same in either grad mode.",
+    "move `model.eval()` into `with torch.no_grad()`",
+)
+equivalent(
+    "confusion_matrix", "Neither statement depends on the other.", "swap `model.eval()` and `counts = 0`"
+)
+equivalent(
+    "confusion_matrix",
+    "That statement does the same in either grad mode.",
+    "move `counts = 0` into `with torch.no_grad()`",
+    "move `return counts.view(classes, classes)` into `with torch.no_grad()`",
+)
+equivalent(
+    "first_token_features",
+    "That statement does the same in either grad mode.",
+    "move `model.eval()` into `with torch.no_grad()`",
+)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # train_epoch
 
@@ -161,9 +161,8 @@ def retains_each_graph(model, loader, criterion, optimizer):
 
 @wrong("train_epoch", "mean-of-means")
 def averages_the_batches(model, loader, criterion, optimizer):
-    return (
-        torch.stack([loss.detach() for loss, _ in steps(model, loader, criterion, optimizer)]).mean().item()
-    )
+    losses = [loss.detach() for loss, _ in steps(model, loader, criterion, optimizer)]
+    return torch.stack(losses).mean().item()
 
 
 @wrong("train_epoch", "wrong-denominator")
@@ -213,6 +212,17 @@ def leaves_the_last_loss_on_the_model(model, loader, criterion, optimizer):
     return total.item() / len(loader.dataset)
 
 
+@right("train_epoch")
+def queues_copies_and_waits_once(model, loader, criterion, optimizer):
+    copies = [
+        (loss.detach().to("cpu", non_blocking=True), size)
+        for loss, size in steps(model, loader, criterion, optimizer)
+    ]
+    if next(model.parameters()).is_cuda:
+        torch.cuda.synchronize()
+    return sum(loss.item() * size for loss, size in copies) / len(loader.dataset)
+
+
 # train_logging
 
 
@@ -242,14 +252,15 @@ def reads_each_interval_as_a_list(model, loader, criterion, optimizer, every, lo
 
 @right("train_logging")
 def keeps_three_figures_on_the_device(model, loader, criterion, optimizer, every, log):
-    state = torch.zeros(3, device=next(model.parameters()).device)
+    empty = torch.tensor([0, 0, -math.inf], device=next(model.parameters()).device)
+    state = empty.clone()
     for number, (loss, size) in enumerate(steps(model, loader, criterion, optimizer), 1):
         state[0] += loss.detach() * size
         state[1] += size
         state[2] = torch.where(loss.detach() > state[2], loss.detach(), state[2])
         if number % every == 0 or number == len(loader):
             log(worst=state[2].item(), mean=state[0].item() / state[1].item())
-            state.zero_()
+            state.copy_(empty)
 
 
 @right("train_logging")
@@ -302,7 +313,7 @@ def never_restarts(model, loader, criterion, optimizer, every, log):
 
 @wrong("train_logging", "total-not-reset", says="from an earlier batch")
 def never_restarts_the_maximum(model, loader, criterion, optimizer, every, log):
-    worst = 0.0
+    worst = -math.inf
     for interval in intervals(model, loader, criterion, optimizer, every):
         mean, largest = summary(*interval)
         worst = max(worst, largest)
@@ -344,6 +355,19 @@ def counts_from_zero(model, loader, criterion, optimizer, every, log):
     for index, (loss, _) in enumerate(steps(model, loader, criterion, optimizer)):
         if index % every == 0:
             log(loss.item(), loss.item())
+
+
+@wrong("train_logging", "maximum-from-zero")
+def starts_the_maximum_from_zero(model, loader, criterion, optimizer, every, log):
+    for interval in intervals(model, loader, criterion, optimizer, every):
+        mean, largest = summary(*interval)
+        log(mean, max(0.0, largest))
+
+
+@wrong("train_logging", None, says="The largest loss")
+def takes_the_largest_in_size(model, loader, criterion, optimizer, every, log):
+    for losses, sizes in intervals(model, loader, criterion, optimizer, every):
+        log(summary(losses, sizes)[0], torch.stack(losses).norm(math.inf).item())
 
 
 # class_counts
@@ -434,12 +458,50 @@ def makes_tensors_from_lists(logits, targets):
     ]
 
 
-@right("train_epoch")
-def queues_copies_and_waits_once(model, loader, criterion, optimizer):
-    copies = [
-        (loss.detach().to("cpu", non_blocking=True), size)
-        for loss, size in steps(model, loader, criterion, optimizer)
-    ]
-    if next(model.parameters()).is_cuda:
-        torch.cuda.synchronize()
-    return sum(loss.item() * size for loss, size in copies) / len(loader.dataset)
+@wrong("class_counts", "device-mismatch")
+def numbers_the_classes_on_the_cpu(logits, targets):
+    belongs = targets[:, None] == torch.arange(logits.shape[1])
+    return (belongs & (logits.argmax(dim=1) == targets)[:, None]).sum(dim=0), belongs.sum(dim=0)
+
+
+@wrong("class_counts", "miscounted")
+def adds_through_repeated_indices(logits, targets):
+    (correct, seen), index = targets.new_zeros(2, logits.shape[1]), targets.clamp(min=0)
+    correct[index] += logits.argmax(dim=1) == targets
+    seen[index] += targets >= 0
+    return correct, seen
+
+
+# Mutants of the solutions that meet every demand
+
+equivalent("train_epoch", "The task says that the model arrives in training mode.", "delete `model.train()`")
+equivalent(
+    "train_epoch",
+    "Neither statement depends on the other.",
+    "swap `model.train()` and `total, samples = (0.0, 0)`",
+    "swap `optimizer.step()` and `total += loss.detach() * len(x)`",
+    "swap `total += loss.detach() * len(x)` and `samples += len(x)`",
+)
+equivalent(
+    "train_epoch",
+    "The gradients may be cleared at any point between an update and the next backward pass.",
+    "swap `optimizer.zero_grad()` and `loss = criterion(model(x), y)`",
+)
+equivalent(
+    "train_logging",
+    "The gradients may be cleared at any point between an update and the next backward pass.",
+    "swap `optimizer.zero_grad()` and `loss = criterion(model(x), y)`",
+)
+equivalent(
+    "train_logging",
+    "Neither statement depends on the other.",
+    "swap `optimizer.step()` and `losses.append(loss.detach())`",
+    "swap `losses.append(loss.detach())` and `total += loss.detach() * len(x)`",
+    "swap `total += loss.detach() * len(x)` and `samples += len(x)`",
+    "swap `log(mean, worst)` and `losses, total, samples = ([], 0.0, 0)`",
+)
+equivalent(
+    "class_counts",
+    "Neither statement depends on the other.",
+    "swap `belongs = targets[:, None] == classes` and `predicted = logits.argmax(dim=1)[:, None]...`",
+)

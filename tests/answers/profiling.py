@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 import numpy as np
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # record_trace
 
@@ -153,6 +153,21 @@ def abandons_the_profiler_in_its_warmup(model, loader, criterion, optimizer, ski
     for batch in loader:
         step(model, batch, criterion, optimizer)
         profiler.step()
+
+
+@wrong("record_trace", "train-in-eval-mode")
+def trusts_the_models_flag(*arguments):
+    def guarded(model, batch, criterion, optimizer):
+        if not model.training:
+            model.train()
+        optimizer.zero_grad()
+        with record_function("forward"):
+            loss = criterion(model(batch[0]), batch[1])
+        with record_function("backward"):
+            loss.backward()
+        optimizer.step()
+
+    traced(*arguments, step=guarded)
 
 
 # data_wait_share
@@ -424,3 +439,58 @@ def goes_by_the_name(trace, start, end):
 @wrong("gpu_utilisation", None, says="KeyError")
 def expects_a_category(trace, start, end):
     return merges_intervals([entry for entry in trace if entry["cat"] == "kernel"], start, end)
+
+
+@wrong("gpu_utilisation", "trace-unsorted")
+def does_not_sort(trace, start, end):
+    busy, reached = 0.0, start
+    for entry in trace:
+        if entry.get("cat") == "kernel":
+            first, last = max(entry["ts"], reached), min(entry["ts"] + entry["dur"], end)
+            if last > first:
+                busy, reached = busy + last - first, last
+    return busy / (end - start)
+
+
+# Mutants of the solutions that meet every demand
+
+equivalent(
+    "record_trace",
+    "The profiler records nothing before its window, and has stopped by itself after it.",
+    "move `model.train()` into `with profile(schedule=schedule(wait=skip ...`",
+    "move `profiler.export_chrome_trace(path)` into `with profile(schedule=schedule(wait=skip ...`",
+)
+equivalent(
+    "record_trace",
+    "The gradients may be cleared at any point between an update and the next backward pass.",
+    "swap `optimizer.zero_grad()` and `with record_function('forward')`",
+    "move `optimizer.zero_grad()` into `with record_function('forward')`",
+)
+equivalent(
+    "data_wait_share",
+    "Neither statement depends on the other.",
+    "swap `waited = sum((e.cpu_time_total for e in e...` and `whole = sum((e.cpu_time_total for e in ev...`",
+)
+equivalent(
+    "find_bottleneck",
+    "The last maximum that is taken covers all the events.",
+    "move `name = max(by_name, key=by_name.get)` into `for event in events`",
+    "move `name = max(by_name, key=by_name.get)` into `for event in events` (2)",
+)
+equivalent(
+    "find_bottleneck",
+    "It differs only for a bottleneck outside all parts, for which the task defines no result.",
+    "change `part.cpu_parent is not None and (not part...` to `not "
+    "part.cpu_parent.name.startswith('Prof...` in `while part.cpu_parent is not None and (no...`",
+)
+equivalent(
+    "gpu_utilisation",
+    "Neither statement depends on the other.",
+    "swap `kernels = sorted(((e['ts'], e['ts'] + e['...` and `busy, counted_until = (0.0, start)`",
+    "swap `busy += last - first` and `counted_until = last`",
+)
+equivalent(
+    "gpu_utilisation",
+    "A span of no length adds nothing, and no later kernel starts before it.",
+    "change `last > first` to `last >= first` in `if last > first`",
+)

@@ -3,7 +3,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # running_mean
 
@@ -113,6 +113,13 @@ class SharesItsLists(KeepsFloatsInLists):
         pass
 
 
+@wrong("running_mean", "wrong-denominator")
+class OverwritesItsCount(AddsUnderNoGrad):
+    def add(self, loss, count):
+        super().add(loss, count)
+        self.count = count
+
+
 # train_and_report
 
 
@@ -168,16 +175,14 @@ def only_detaches(*arguments):
 
 @wrong("train_and_report", "samples-miscounted", says="its dataset")
 def divides_by_the_dataset(model, loader, criterion, optimizer):
-    return sum(loss.item() * count for loss, count in steps(model, loader, criterion, optimizer)) / len(
-        loader.dataset
-    )
+    total = sum(loss.item() * count for loss, count in steps(model, loader, criterion, optimizer))
+    return total / len(loader.dataset)
 
 
 @wrong("train_and_report", "wrong-denominator")
 def divides_by_the_batches(model, loader, criterion, optimizer):
-    return sum(loss.item() * count for loss, count in steps(model, loader, criterion, optimizer)) / len(
-        loader
-    )
+    total = sum(loss.item() * count for loss, count in steps(model, loader, criterion, optimizer))
+    return total / len(loader)
 
 
 @wrong("train_and_report", "total-overwritten")
@@ -188,6 +193,20 @@ def reports_the_last_loss(*arguments):
 @wrong("train_and_report", "graph-cut")
 def detaches_before_backward(model, loader, criterion, optimizer):
     return uses_a_meter(model, loader, lambda output, y: criterion(output, y).detach(), optimizer)
+
+
+@wrong("train_and_report", "train-in-eval-mode")
+def trusts_the_models_flag(model, loader, criterion, optimizer):
+    if not model.training:
+        model.train()
+    meter = UpdatesTheMeanItself()
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = criterion(model(x), y)
+        loss.backward()
+        optimizer.step()
+        meter.add(loss, len(x))
+    return meter.mean()
 
 
 # loss_and_accuracy
@@ -261,3 +280,53 @@ def stays_in_training_mode(model, loader, criterion):
 @wrong("loss_and_accuracy", "graph-retained")
 def records_graphs(model, loader, criterion):
     return divided(sums(model, loader, criterion, recording=True))
+
+
+@wrong("loss_and_accuracy", "eval-in-train-mode")
+@torch.no_grad()
+def evaluates_in_the_mode_that_the_flag_claims(model, loader, criterion):
+    if model.training:
+        model.eval()
+    logits, y = map(torch.cat, zip(*((model(x), y) for x, y in loader), strict=True))
+    return criterion(logits, y).item(), (logits.argmax(dim=1) == y).double().mean().item()
+
+
+# Mutants of the solutions that meet every demand
+
+equivalent(
+    "running_mean",
+    "The order of a class's methods does not matter.",
+    "swap `def __init__(self)` and `def add(self, loss, count)`",
+    "swap `def add(self, loss, count)` and `def mean(self)`",
+)
+equivalent(
+    "running_mean",
+    "Neither statement depends on the other.",
+    "swap `self.total = 0.0` and `self.count = 0`",
+    "swap `self.total += loss.detach() * count` and `self.count += count`",
+)
+equivalent(
+    "train_and_report",
+    "Neither statement depends on the other.",
+    "swap `model.train()` and `total, seen = (0.0, 0)`",
+    "swap `optimizer.step()` and `total += loss.detach() * len(x)`",
+    "swap `total += loss.detach() * len(x)` and `seen += len(x)`",
+)
+equivalent(
+    "train_and_report",
+    "The gradients may be cleared at any point between an update and the next backward pass.",
+    "swap `optimizer.zero_grad()` and `loss = criterion(model(x), y)`",
+)
+equivalent(
+    "loss_and_accuracy",
+    "Neither statement depends on the other.",
+    "swap `model.eval()` and `total, correct, seen = (0.0, 0, 0)`",
+    "swap `total += criterion(logits, y) * len(x)` and `correct += (logits.argmax(dim=1) == y).sum()`",
+    "swap `correct += (logits.argmax(dim=1) == y).sum()` and `seen += len(x)`",
+)
+equivalent(
+    "loss_and_accuracy",
+    "That statement does the same in either grad mode.",
+    "move `total, correct, seen = (0.0, 0, 0)` into `with torch.no_grad()`",
+    "move `return (float(total / seen), float(correc...` into `with torch.no_grad()`",
+)
