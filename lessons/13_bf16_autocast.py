@@ -140,7 +140,7 @@ assert one_update(1e-6, torch.float32)[1].float().mean() < 0.005
 # formats share out their 16 bits differently.
 #
 # | Format | Exponent | Fraction |
-# |:--|--:|--:|
+# |:--|:--|:--|
 # | float32 | 8 bits | 23 bits |
 # | bfloat16 | 8 bits | 7 bits |
 # | float16 | 5 bits | 10 bits |
@@ -229,7 +229,8 @@ for dtype in (torch.float32, torch.bfloat16, torch.float16):
 # %% [markdown]
 # The activations shrink by more than a quarter here, and by up to a half in a larger model. The weights and the
 # optimizer's state do not shrink at all. The times depend on your hardware. Without arithmetic for a format, a
-# device *emulates* it, which can be much slower than float32.
+# device *emulates* it, which can be much slower than float32. NVIDIA numbers its generations of GPUs by their
+# *compute capability*.
 #
 # | Device | Compute capability | Use |
 # |:--|:--|:--|

@@ -403,9 +403,8 @@ def bypassed(loss, model, optimizer, scaler):
 
 ruined = torch.tensor(run(bypassed, loss_weight=1, growth_interval=5).losses)
 assert ruined[:5].isfinite().all() and ruined[-1].isnan()
-assert torch.allclose(
-    torch.tensor(run(scaled, torch.float32, enabled=False).losses), torch.tensor(full.losses)
-)
+disabled = run(scaled, torch.float32, enabled=False)
+assert torch.allclose(torch.tensor(disabled.losses), torch.tensor(full.losses))
 
 # %% [markdown]
 # ## Keep this

@@ -48,8 +48,9 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 # %% [markdown]
 # ## Watch it break
 #
-# The model is a stack of 32 residual blocks and a head, on a batch of 640 digits. `forward` splits the stack
-# into equal *segments*, and puts each in a checkpoint. With 0 segments it is the plain model.
+# The model is a stack of 32 blocks, each of which adds its result to its input, and a head. The batch has 640
+# digits. `forward` splits the stack into equal *segments*, and puts each in a checkpoint. With 0 segments it is
+# the plain model.
 
 # %%
 train, _ = load_digits(device)
@@ -182,9 +183,7 @@ true = figures.flat_gradient(after_backward(0).blocks)
 errors = {name: figures.error(figures.flat_gradient(each.blocks), true) for name, each in variants.items()}
 for name, each in variants.items():
     missing = sum(parameter.grad is None for parameter in each.parameters())
-    print(
-        f"{name:<25} error of the blocks' gradient: {errors[name]:6.1%}   parameters without one: {missing}"
-    )
+    print(f"{name:<25} error of the blocks' gradient: {errors[name]:6.1%}; parameters without: {missing}")
 
 # %% [markdown]
 # None of them raises an error.
@@ -194,16 +193,14 @@ for name, each in variants.items():
 # - The older, *reentrant* kind joins the graph only through its tensor arguments. The digits need no
 #   gradient, so no block gets one, and the head trains alone. Always pass `use_reentrant=False`.
 #
-# The rerun also repeats side effects, and BatchNorm has one:
+# The rerun also repeats side effects, and BatchNorm (lesson 07) has one. This is after a single step:
 
 # %%
 counted = {}
 for segments in (0, 2):
     counted[segments] = after_backward(segments, norm=nn.BatchNorm1d).blocks[0].layers[0]
     batches_seen, mean = counted[segments].num_batches_tracked.item(), counted[segments].running_mean.mean()
-    print(
-        f"segments={segments}: batches counted in one step: {batches_seen}, mean of running_mean: {mean:.4f}"
-    )
+    print(f"segments={segments}: batches counted: {batches_seen}, mean of running_mean: {mean:.4f}")
 
 # %% [markdown]
 # The gradients are still right, but the running statistics move almost twice as far as you asked.
@@ -297,14 +294,16 @@ def checkpoint_segments(blocks, x, size):
 # %% [markdown] explanation="checkpoint_segments"
 # `run` read `segment` from the enclosing function, where it had its last value by the time of the backward
 # pass. So every segment was rerun with the last segment's blocks. A checkpoint stores its function and its
-# arguments, so the segment is safe as either. The reentrant kind gave no gradients when `x` was data, and
-# without the stored random state dropout drew new masks.
+# arguments, so the segment is safe as either. `checkpoint(lambda t: block(t), x)` in a loop has the same fault.
+# The reentrant kind gave no gradients when `x` was data, and without the stored random state dropout drew new
+# masks.
 
 # %% [markdown]
 # ### Exercise 3: a block with BatchNorm
 #
 # Harder, 8 minutes. One tool that helps: `torch.func.functional_call(block, tensors, (x,))` runs `block(x)`
-# with the tensors of a dictionary in place of the block's own of the same names.
+# with the tensors of a dictionary in place of the block's own of the same names. And one thing to know: PyTorch
+# ends a rerun with an exception as soon as it has what it needs, so a line after `block(x)` may not be reached.
 
 
 # %% exercise="checkpoint_batchnorm"
@@ -312,7 +311,8 @@ def checkpoint_batchnorm(block, x):
     """Return `block(x)` without keeping the block's inner activations.
 
     The block has BatchNorm somewhere inside, and may be in either mode. After the backward pass, every
-    buffer and setting must be as after a plain call. A block may be used twice before one backward pass.
+    buffer and setting (a layer's mode, `momentum` and `track_running_stats`) must be as after a plain call.
+    A block may be used twice before one backward pass.
     """
     ### BEGIN SOLUTION
     first_call = True
@@ -344,14 +344,14 @@ def checkpoint_batchnorm(block, x):
 #
 # ```python
 # for block in blocks:
-#     x = checkpoint(lambda t: block(t), x, use_reentrant=False)
+#     x = checkpoint(torch.relu, block(x), use_reentrant=False)
 # ```
 #
-# - [x] Yes: the gradients are wrong.
-#   The lambda looks up `block` when it runs, and in the backward pass that is the last block every time.
-#   If the blocks have one shape, nothing complains.
-# - [ ] No: the lambda only passes its argument on.
-#   The output is right. Think about when the lambda runs for the second time, and what `block` is then.
+# - [x] Yes: it saves next to no memory.
+#   Python computes `block(x)` before it calls `checkpoint`, so the block saves its activations as usual.
+#   Only the ReLU is run again.
+# - [ ] No: each block stands inside a checkpoint.
+#   It stands between the brackets. Think about who calls the block, and when.
 
 # %% [markdown]
 # ```python
@@ -373,6 +373,12 @@ def late_bound(blocks, x):
     return x
 
 
+def called_outside(blocks, x):
+    for block in blocks:
+        x = checkpoint(torch.relu, block(x), use_reentrant=False)
+    return x
+
+
 def last_left_out(blocks, x):
     for block in blocks[:-1]:
         x = checkpoint(block, x, use_reentrant=False)
@@ -383,6 +389,10 @@ model.zero_grad()
 criterion(model.head(late_bound(model.blocks, x)), y).backward()
 assert figures.error(figures.flat_gradient(model), gradients[0]) > 0.01
 model.zero_grad()
+with figures.Meter(device) as outside:
+    criterion(model.head(called_outside(model.blocks, x)), y).backward()
+assert outside.peak > 0.95 * plain.peak
+model.zero_grad()
 with figures.Meter(device) as shortcut:
     criterion(model.head(last_left_out(model.blocks, x)), y).backward()
 assert shortcut.peak < 1.05 * meters[32].peak and shortcut.flops < meters[32].flops
@@ -391,12 +401,8 @@ assert figures.error(figures.flat_gradient(model), gradients[0]) < 1e-5
 # %% [markdown]
 # ## Keep this
 #
-# ```python
-# for block in blocks:
-#     x = checkpoint(block, x, use_reentrant=False)
-# ```
-#
-# - Checkpoint in several segments, and measure the peak of the whole step, backward pass included.
+# - Checkpoint in several segments, each with `use_reentrant=False`.
+# - Measure the peak of the whole step, backward pass included.
 # - Expect about a third more arithmetic.
 # - The function runs twice. Pass it what it needs as arguments, and look for side effects such as BatchNorm's.
 # - Compare the gradients with the plain model's once. The output and the loss show none of these faults.

@@ -38,8 +38,8 @@ class Call:
 
     block: int
     rerun: bool
-    conditions: tuple[bytes, bool]
-    """The random state, and the mode of the block's normalisation."""
+    conditions: tuple[bytes, list[bool]]
+    """The random state, and the modes of the block's normalisation layers."""
     recorded: bool
     input: weakref.ref[torch.UntypedStorage]
     inner: weakref.ref[torch.UntypedStorage]
@@ -62,7 +62,10 @@ class Log:
 
         def note_call(norm: nn.Module, args: tuple[Tensor]) -> None:
             state = torch.cuda.get_rng_state(args[0].device) if args[0].is_cuda else torch.get_rng_state()
-            conditions = state.numpy().tobytes(), norm.training
+            conditions = (
+                state.numpy().tobytes(),
+                [m.training for m in norm.modules() if not list(m.children())],
+            )
             self.calls.append(Call(number, self.in_backward, conditions, torch.is_grad_enabled(), *tensors))
 
         block.up.register_forward_hook(note_tensors)
@@ -76,7 +79,20 @@ class Case:
     """Blocks to a segment."""
     dropout: float = 0.0
     raw_input: bool = False
-    """Whether the input is data, which needs no gradient."""
+    """Whether the input is data, which needs no gradient. The second segment is then frozen."""
+    alone: bool = False
+    """Whether the answer gets one block at a time, so that a block's number would mean nothing to it."""
+
+    def name(self, blocks: Sequence[int]) -> str:
+        return "the block" if self.alone else f"block{'s' * (len(blocks) > 1)} {listed(blocks)}"
+
+    @property
+    def setting(self) -> str:
+        """Ends a piece of evidence."""
+        if not self.raw_input:
+            return ""
+        frozen = "a block in the middle" if self.alone else self.name(range(self.size, 2 * self.size))
+        return f" The first input needed no gradient, and the weights of {frozen} were frozen."
 
 
 @dataclass(frozen=True)
@@ -88,7 +104,8 @@ class Step:
     blocks: nn.ModuleList
     plain: nn.ModuleList
     outputs: tuple[Tensor, Tensor]
-    gradients: tuple[Tensor, Tensor]
+    inputs: tuple[Tensor, Tensor]
+    """Like the outputs: the answer's, and then the plain blocks'."""
     log: Log
     kept_inputs: list[int]
     kept_inner: list[int]
@@ -99,6 +116,10 @@ class Step:
     @property
     def reruns(self) -> list[Call]:
         return [call for call in self.log.calls if call.rerun]
+
+    @property
+    def gradients(self) -> tuple[Tensor, Tensor]:
+        return all_gradients(self.blocks, self.inputs[0]), all_gradients(self.plain, self.inputs[1])
 
     @property
     def untrained(self) -> list[int]:
@@ -120,6 +141,8 @@ def run_step(
     x: Tensor,
     forward: Callable[..., Any],
 ) -> Step:
+    if case.raw_input:
+        blocks[case.size : 2 * case.size].requires_grad_(False)
     plain, log, seed = copy.deepcopy(blocks.to(trial.device)), Log(), trial.rng.getrandbits(32)
     for number, block in enumerate(blocks):
         assert isinstance(block, Block)
@@ -141,11 +164,8 @@ def run_step(
             output.backward(direction)
     except Exception as raised:
         error = raised
-    outputs, gradients = (
-        (output.detach(), expected.detach()),
-        (all_gradients(blocks, theirs), all_gradients(plain, ours)),
-    )
-    return Step(case, order, blocks, plain, outputs, gradients, log, kept_inputs, kept_inner, error)
+    outputs = output.detach(), expected.detach()
+    return Step(case, order, blocks, plain, outputs, (theirs, ours), log, kept_inputs, kept_inner, error)
 
 
 def listed(numbers: Sequence[int]) -> str:
@@ -156,6 +176,8 @@ def expect_output(step: Step) -> None:
     if close(*step.outputs):
         return
     if (ran := [call.block for call in step.log.calls if not call.rerun]) != list(step.order):
+        if step.case.alone:
+            raise Failure("blocks-miswired", f"In {len(step.order)} calls, a block ran {len(ran)} times.")
         raise Failure(
             "blocks-miswired",
             f"The blocks that should run are {listed(step.order)}. Yours ran {listed(ran)}.",
@@ -174,13 +196,13 @@ def expect_faithful_reruns(step: Step) -> None:
             )
     for rerun in step.reruns:
         first = [call.conditions for call in step.log.calls if call.block == rerun.block and not call.rerun]
-        state, training = rerun.conditions
-        if first and training != first[0][1]:
-            raise Failure("recomputed-differently", f"Block {rerun.block} was rerun in another mode.")
+        (state, modes), name = rerun.conditions, step.case.name([rerun.block]).capitalize()
+        if first and modes != first[0][1]:
+            raise Failure("recomputed-differently", f"{name} was rerun in another mode.")
         if step.case.dropout and all(state != earlier for earlier, _ in first):
             raise Failure(
                 "recomputed-differently",
-                f"Block {rerun.block} was rerun from another random state, so dropout drew another mask.",
+                f"{name} was rerun from another random state, so dropout drew another mask.",
             )
 
 
@@ -197,7 +219,12 @@ def expect_gradients(step: Step) -> None:
         if step.error is not None:
             raise step.error
         if step.untrained:
-            raise Failure("graph-cut", f"These blocks got no gradient: {listed(step.untrained)}.")
+            raise Failure("graph-cut", f"No gradient reached {step.case.name(step.untrained)}.")
+        given, plain = step.inputs
+        if plain.requires_grad and given.grad is None:
+            raise Failure("graph-cut", "`x` needs a gradient and got none, so no earlier layer would learn.")
+        if given.requires_grad and not plain.requires_grad:
+            raise Failure("input-modified", "The caller's `x` needed no gradient, and now requires one.")
         expect_close(*step.gradients, "The gradient")
 
 
@@ -206,6 +233,7 @@ def expect_checkpointed_gradients(steps: Sequence[Step]) -> None:
         expect_gradients(step)
     if not any(step.reruns for step in steps):
         raise Undecided("This counts once the backward pass recomputes something.")
+    expect_one_rerun(steps)
 
 
 def expect_gradients_from_raw_input(steps: Sequence[Step], with_gradient: Sequence[Step]) -> None:
@@ -215,7 +243,7 @@ def expect_gradients_from_raw_input(steps: Sequence[Step], with_gradient: Sequen
         if unrecorded and 0 in step.untrained and any(other.reruns for other in with_gradient):
             raise Failure(
                 "reentrant-checkpoint",
-                f"With an input that needs no gradient, these blocks got none: {listed(step.untrained)}.",
+                f"With an input that needs no gradient, {step.case.name(step.untrained)} got none.",
             )
     expect_checkpointed_gradients(steps)
 
@@ -231,7 +259,8 @@ def expect_little_saved(steps: Sequence[Step]) -> None:
         if kept := [block for block in step.kept_inner if block not in last_segment(case)]:
             raise Failure(
                 "activations-not-checkpointed",
-                f"After the forward pass, these blocks still held their inner activations: {listed(kept)}.",
+                f"After the forward pass, the inner activations of {case.name(kept)} were still alive."
+                + case.setting,
             )
         if step.log.most_alive > case.size:
             raise Failure(
@@ -254,7 +283,8 @@ def expect_one_rerun(steps: Sequence[Step]) -> None:
     for step in steps:
         for block, count in Counter(call.block for call in step.log.calls).items():
             if count > 2 * step.order.count(block):
-                raise Failure(None, f"In one forward and backward pass, block {block} ran {count} times.")
+                name = step.case.name([block])
+                raise Failure(None, f"In one forward and backward pass, {name} ran {count} times.")
 
 
 # checkpoint_blocks and checkpoint_segments
@@ -265,8 +295,6 @@ def stack_step(trial: Trial, case: Case, more: tuple[int, ...]) -> Step:
     blocks = nn.ModuleList(
         Block(trial, width, nn.LayerNorm(2 * width), case.dropout) for _ in range(case.count)
     )
-    if case.raw_input:
-        blocks[1].requires_grad_(False)
     x = torch.randn(rows, 3, width) if case.count % 2 else torch.randn(rows, width)
     return run_step(trial, case, blocks, range(case.count), x, lambda x: trial.answer(blocks, x, *more))
 
@@ -280,6 +308,12 @@ def stack_criteria(cases: Callable[[Trial], list[Case]], sized: bool, memory: st
     def ordinary(trial: Trial) -> list[Step]:
         return steps(trial, cases(trial))
 
+    def raw(trial: Trial) -> list[Step]:
+        return steps(trial, [replace(cases(trial)[0], raw_input=True)])
+
+    def dropping(trial: Trial) -> list[Step]:
+        return steps(trial, [replace(cases(trial)[0], dropout=0.3)])
+
     @criterion("the output is that of the blocks in order", guard=True)
     def output_is_plain(trial: Trial) -> None:
         for step in trial.shared(ordinary):
@@ -287,23 +321,20 @@ def stack_criteria(cases: Callable[[Trial], list[Case]], sized: bool, memory: st
 
     @criterion(memory, guard=sized)
     def little_is_saved(trial: Trial) -> None:
-        expect_little_saved(trial.shared(ordinary))
+        expect_little_saved([*trial.shared(ordinary), *trial.shared(raw), *trial.shared(dropping)])
 
     @criterion("the gradients are the plain model's, from at most one rerun of each block")
     def gradients_are_plain(trial: Trial) -> None:
         expect_checkpointed_gradients(trial.shared(ordinary))
-        expect_one_rerun(trial.shared(ordinary))
 
     @criterion("the gradients are right when the input needs none")
     def raw_input_trains(trial: Trial) -> None:
-        raw = steps(trial, [replace(cases(trial)[0], raw_input=True)])
-        expect_gradients_from_raw_input(raw, trial.shared(ordinary))
+        expect_gradients_from_raw_input(trial.shared(raw), trial.shared(ordinary))
 
     @criterion("the gradients are right with dropout")
     def dropout_repeats(trial: Trial) -> None:
-        dropping = steps(trial, [replace(cases(trial)[0], dropout=0.3)])
-        expect_output(dropping[0])
-        expect_checkpointed_gradients(dropping)
+        expect_output(trial.shared(dropping)[0])
+        expect_checkpointed_gradients(trial.shared(dropping))
 
     return output_is_plain, little_is_saved, gradients_are_plain, raw_input_trains, dropout_repeats
 
@@ -350,9 +381,9 @@ def batchnorm_step(
 ) -> Step:
     width, count = trial.rng.randint(4, 8), max(order) + 1
     momenta = (trial.rng.uniform(0.2, 0.4), None, 0.1)  # None is a cumulative average
-    blocks = nn.ModuleList(
-        Block(trial, width, nn.BatchNorm1d(2 * width, momentum=momentum), 0.2) for momentum in momenta[:count]
-    )
+    norms: list[nn.Module] = [nn.BatchNorm1d(2 * width, momentum=momentum) for momentum in momenta[:count]]
+    norms[1] = nn.Sequential(norms[1], nn.Tanh(), nn.BatchNorm1d(2 * width))  # a block may have several
+    blocks = nn.ModuleList(Block(trial, width, norm, 0.2) for norm in norms)
     with torch.no_grad():
         nn.Sequential(*blocks)(torch.randn(8, width) + 1)  # statistics as after some training
 
@@ -361,7 +392,7 @@ def batchnorm_step(
             x = expect_tensor(trial.answer(blocks[number], x), x.shape)
         return x
 
-    case = Case(len(order), dropout=0.2 if training else 0.0, raw_input=raw_input)
+    case = Case(len(order), dropout=0.2 if training else 0.0, raw_input=raw_input, alone=True)
     x = torch.randn(trial.rng.randint(8, 14), width)
     return run_step(trial, case, blocks.train(training), order, x, forward)
 
@@ -370,19 +401,25 @@ def single_uses(trial: Trial) -> list[Step]:
     return [batchnorm_step(trial, [0, 1, 2]), batchnorm_step(trial, [0, 1], training=False)]
 
 
+def raw_use(trial: Trial) -> Step:
+    return batchnorm_step(trial, [0, 1, 2], raw_input=True)
+
+
 def settings(blocks: nn.Module) -> list[tuple[object, ...]]:
     names = ("training", "momentum", "track_running_stats")
     return [tuple(getattr(layer, name, None) for name in names) for layer in blocks.modules()]
 
 
 def expect_plain_buffers(step: Step) -> None:
-    if not step.reruns or step.error is not None:
+    if step.error is not None:
+        raise Undecided("This needs a backward pass that runs to its end first.")
+    if not step.reruns:
         raise Undecided("This counts once the backward pass recomputes the block.")
     buffers = dict(step.blocks.named_buffers())
     for name, expected in step.plain.named_buffers():
-        if name.endswith("num_batches_tracked") and int(buffers[name]) > int(expected):
+        if name.endswith("num_batches_tracked") and buffers[name] != expected:
             raise Failure(
-                "batchnorm-updated-twice",
+                "batchnorm-updated-twice" if buffers[name] > expected else "batchnorm-update-lost",
                 f"BatchNorm's `num_batches_tracked` is {int(buffers[name])} after the backward pass, "
                 f"and {int(expected)} in the plain model.",
             )
@@ -394,24 +431,23 @@ def expect_plain_buffers(step: Step) -> None:
         )
 
 
-@criterion("the block's inner activations are not kept", guard=True)
+@criterion("the block's inner activations are not kept")
 def block_is_checkpointed(trial: Trial) -> None:
     for step in trial.shared(single_uses):
         expect_output(step)
-    expect_little_saved(trial.shared(single_uses))
+    expect_little_saved([*trial.shared(single_uses), trial.shared(raw_use)])
 
 
-@criterion("the gradients are the plain block's, from at most one rerun", guard=True)
+@criterion("the gradients are the plain block's, from at most one rerun")
 def batchnorm_gradients_are_plain(trial: Trial) -> None:
     steps = trial.shared(single_uses)
     expect_checkpointed_gradients(steps)
-    expect_one_rerun(steps)
-    expect_gradients_from_raw_input([batchnorm_step(trial, [0, 1], raw_input=True)], steps)
+    expect_gradients_from_raw_input([trial.shared(raw_use)], steps)
 
 
 @criterion("every buffer and setting ends as in the plain block")
 def buffers_are_plain(trial: Trial) -> None:
-    for step in trial.shared(single_uses):
+    for step in (*trial.shared(single_uses), trial.shared(raw_use)):
         expect_plain_buffers(step)
 
 
@@ -431,7 +467,8 @@ CHECKPOINT_BATCHNORM = Exercise(
         "Checkpoint a small function of your own, which knows whether this is its first call. The rerun "
         "must stay in the same mode, or it would normalise with other statistics.",
         "In the rerun, let BatchNorm update buffers that you then throw away. "
-        "`block.named_buffers()` gives the names and the tensors to clone.",
+        "`block.named_buffers()` gives the names and the tensors to clone. If you save and restore them "
+        "instead, do it in a `finally` block.",
     ),
 )
 

@@ -7,12 +7,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from autograder.grading.autocast import expect_mixed_precision
-from autograder.grading.compare import close, expect_close, expect_detached, expect_tensor, kind_of
+from autograder.grading.autocast import expect_mixed_precision, float16_by_default
+from autograder.grading.compare import Suspect, close, expect_close, expect_detached, expect_tensor, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.gpus import EMULATING_BF16, NATIVE_BF16, Gpu, machine_with
 from autograder.grading.problems import Problem, binary_classifier, classifier, regressor, uneven_sizes
-from autograder.grading.updates import Run, expect_batch_gradients, expect_one_step_each, expect_training_mode
+from autograder.grading.updates import (
+    Run,
+    Update,
+    expect_batch_gradients,
+    expect_one_step_each,
+    expect_training_mode,
+)
 from autograder.probes.loop import (
     Event,
     Forward,
@@ -38,7 +44,9 @@ def three_steps(trial: Trial, problem: Problem) -> tuple[Run, Precision]:
     with watch_loop(model, problem.optimizer) as events, watch_precision(model, problem.criterion) as seen:
         for number, (x, y) in enumerate(batches):
             model.train(number == 1)
-            losses.append(trial.answer(model, x.clone(), y.clone(), problem.criterion, problem.optimizer))
+            with float16_by_default():
+                loss = trial.answer(model, x.clone(), y.clone(), problem.criterion, problem.optimizer)
+            losses.append(loss)
     return Run(problem, start, batches, events, losses), seen
 
 
@@ -63,13 +71,22 @@ def float32_runs(trial: Trial) -> Iterator[Run]:
         yield run
 
 
+def loss_suspects(run: Run, update: Update) -> Iterator[Suspect]:
+    later, _ = run.reference(update.step.after, run.batches[update.number - 1])
+    yield (
+        "loss-after-update",
+        later,
+        f"You return the loss at the new weights. It was {update.loss:.4f} before.",
+    )
+
+
 @criterion("the weights stay in float32", guard=True)
 def weights_stay_in_float32(trial: Trial) -> None:
     for _, precision in runs(trial):
         forbid(weights_in_half(precision))
 
 
-@criterion("the model runs under bf16 autocast, with a float32 loss and the backward pass outside")
+@criterion("the model runs under bfloat16 autocast, with a float32 loss and the backward pass outside")
 def autocast_covers_the_forward_pass(trial: Trial) -> None:
     for run, precision in runs(trial):
         expect_mixed_precision(run.events, precision, torch.bfloat16)
@@ -89,7 +106,8 @@ def returns_the_loss(trial: Trial) -> None:
         for returned in run.returned:
             expect_detached(expect_tensor(returned, (), "The returned loss"), "The returned loss")
         for update, returned in zip(run.updates, run.returned, strict=True):
-            expect_close(returned, update.loss, "The returned loss", tolerance=BF16_TOLERANCE / 3)
+            suspects = loss_suspects(run, update)
+            expect_close(returned, update.loss, "The returned loss", suspects, BF16_TOLERANCE / 3)
 
 
 BF16_STEP = Exercise(
@@ -170,6 +188,7 @@ class Prediction:
     x: Tensor
     returned: Tensor
     body_events: list[Event]
+    head_events: list[Event]
     autocast_after: torch.dtype | None
 
     def reference(self, head_dtype: torch.dtype | None = None) -> Tensor:
@@ -193,10 +212,11 @@ def predict(trial: Trial, dtype: torch.dtype | None, *, deep_head: bool) -> Pred
     head = nn.Sequential(nn.Linear(width, width), nn.GELU(), last) if deep_head else last
     model = nn.Sequential(body, head).to(trial.device)
     twin, x = copy.deepcopy(model), torch.randn(trial.rng.randint(6, 12), features).to(trial.device)
-    with watch_loop(body) as events, autocast(trial.device, dtype):
+    with watch_loop(body) as of_body, watch_loop(head) as of_head, autocast(trial.device, dtype):
         returned = trial.answer(body, head, x.clone())
         after = autocast_dtype(trial.device)
-    return Prediction(dtype, model, twin, x, expect_tensor(returned, (len(x), outputs)), events, after)
+    returned = expect_tensor(returned, (len(x), outputs))
+    return Prediction(dtype, model, twin, x, returned, of_body, of_head, after)
 
 
 def predictions(trial: Trial) -> list[Prediction]:
@@ -214,6 +234,8 @@ def head_is_in_float32(trial: Trial) -> None:
             ("wrong-dtype", expected.to(dtype), f"The head's output was rounded to {dtype} afterwards.")
             for dtype in HALVES
         ]
+        if any(forward.autocast for forward in only(Forward, call.head_events)):
+            suspects.append(("autocast-not-suspended", call.returned, "The head began with autocast on."))
         expect_close(call.returned, expected, "The result", suspects, tolerance=1e-5)
         if call.returned.dtype != torch.float32:
             raise Failure("wrong-dtype", f"The result is {call.returned.dtype}.")

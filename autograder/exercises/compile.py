@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autograder.grading.compare import expect_close, expect_tensor, kind_of
+from autograder.grading.compare import Suspect, close, expect_close, expect_tensor, kind_of, multiple
 from autograder.grading.errors import is_learners
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
 from autograder.probes.compiles import Compiled, GraphBreak, counting_compiles
 
 LESSON = "16_compile"
 TIME_LIMIT = 60.0  # the first check in a process also loads the compiler
+
+RTOL, ATOL = 1e-4, 1e-5
 
 Function = Callable[[Tensor], Tensor]
 
@@ -54,9 +56,8 @@ class Distort(torch.autograd.Function):
         return forward(x.clone())
 
     @staticmethod
-    def setup_context(
-        ctx: Any, inputs: tuple[Any, ...], output: Tensor
-    ) -> None:  # torch.func needs this form
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        """torch.func needs this apart from `forward`."""
         ctx.alter = inputs[2]
 
     @staticmethod
@@ -69,8 +70,8 @@ def same(values: Tensor) -> Tensor:
 
 
 def rounded(values: Tensor) -> Tensor:
-    """Within the tolerances, but outside either of them alone, and outside `allclose`'s defaults."""
-    return values * (1 + 3e-5) + 3e-6
+    """Each element moves by most of the larger tolerance, so both are needed at their stated sizes."""
+    return values + 0.8 * (RTOL * values.abs()).clamp(min=ATOL)
 
 
 def one_changed(position: int, change: Function) -> Function:
@@ -94,7 +95,7 @@ class Comparison:
 
 
 def comparison(trial: Trial) -> Comparison:
-    """Its outputs and gradients range from exactly zero to hundreds."""
+    """The first element's output and gradient are exactly zero, and the second's are large."""
     x = torch.randn(trial.rng.randint(30, 40), trial.rng.randint(20, 30))
     position, gain = trial.rng.randrange(2, x.numel()), trial.rng.uniform(1, 2)
     x.view(-1)[[0, 1, position]] = torch.tensor([0.0, 20.0, 0.6])
@@ -119,6 +120,8 @@ def faults(case: Comparison) -> Iterator[tuple[Function, str]]:
     yield (lambda values: values * 1.05), "is 5% too large"
     yield one_changed(case.position, lambda v: v * 0.9995), "is 0.05% too small in one element"
     yield one_changed(case.position, lambda v: v * torch.nan), "holds a NaN"
+    yield one_changed(0, lambda v: v + 1.5 * ATOL), f"is {1.5 * ATOL:g} in one element that should be 0"
+    yield one_changed(1, lambda v: v * (1 + 1.5 * RTOL)), f"is {1.5 * RTOL:.3%} too large in a large element"
 
 
 @criterion("functions that differ only by rounding match", guard=True)
@@ -193,6 +196,20 @@ class Scored:
             loss.backward()
         return loss.detach(), torch.zeros_like(logits) if logits.grad is None else logits.grad
 
+    def suspects(self, right: Tensor) -> Iterator[Suspect]:
+        labelled, rows = int((self.targets >= 0).sum()), len(self.targets)
+        among = f"With a label in {labelled} of {rows} rows, you divide by"
+        for divisor in (rows, labelled + 1, labelled**2) if labelled else ():
+            yield "wrong-denominator", right * labelled / divisor, f"{among} {divisor}."
+        mean, case = nn.functional.cross_entropy(self.logits, self.targets), f"For {self.name}, you return"
+        yield "wrong-reduction", right * labelled, f"{case} the sum of the rows' losses."
+        yield "wrong-reduction", mean, f"{case} the plain mean. No row's loss was limited."
+        yield (
+            "wrong-reduction",
+            mean.clamp(max=self.cap),
+            f"{case} the cap. It limits each row, not the mean.",
+        )
+
     def expected(self) -> tuple[Tensor, Tensor]:
         """Each row's share of the gradient is its softmax less its target, unless its loss is capped."""
         counts = self.targets >= 0
@@ -209,9 +226,10 @@ def scored_batches(trial: Trial) -> list[Scored]:
         ("a batch of small losses", 0.03, 0),
         ("a batch with losses above the cap", 3, 0),
         ("a batch with some targets of -100", 3, rows // 3),
+        ("a batch with one labelled row", 0.03, rows - 1),
         ("a batch whose targets are all -100", 1, rows),
     ):
-        logits, targets = spread * torch.randn(rows, classes), torch.randint(classes, (rows,))
+        logits, targets = spread * torch.randn(rows, classes), torch.randperm(rows) % classes
         targets[torch.randperm(rows)[:unlabelled]] = -100
         batches.append(Scored(name, logits.to(trial.device), targets.to(trial.device), cap))
     return batches
@@ -219,15 +237,9 @@ def scored_batches(trial: Trial) -> list[Scored]:
 
 def expect_capped_loss(batch: Scored, function: Callable[..., Any]) -> None:
     (loss, gradient), (right_loss, right_gradient) = batch.loss_and_gradient(function), batch.expected()
-    labelled, rows = int((batch.targets >= 0).sum()), len(batch.targets)
-    over_all_rows = (
-        "wrong-denominator",
-        right_loss * labelled / rows,
-        f"With {labelled} labelled rows among {rows}, you divide by {rows}.",
-    )
-    if not labelled and loss.isnan():
+    if (batch.targets < 0).all() and loss.isnan():
         raise Failure("wrong-denominator", f"For {batch.name} the loss is NaN, which is 0 divided by 0.")
-    expect_close(loss, right_loss, f"For {batch.name}, the loss", [over_all_rows])
+    expect_close(loss, right_loss, f"For {batch.name}, the loss", batch.suspects(right_loss))
     cut = ("graph-cut", torch.zeros_like(gradient), "The loss is right, but no gradient reaches the logits.")
     expect_close(gradient, right_gradient, f"For {batch.name}, the gradient", [cut])
 
@@ -280,18 +292,29 @@ CAPPED_LOSS = Exercise(
 # fade_in
 
 
+def expect_faded(output: Tensor, x: Tensor, number: int, steps: int) -> None:
+    right, call = min(1, number / steps), f"With {steps} steps, call {number}"
+    if close(output, x * right):
+        return
+    for count in (number - 1, number + 1) if number < steps else ():
+        if close(output, x * count / steps):
+            raise Failure("calls-miscounted", f"{call} multiplied `x` by {count} / {steps}.")
+    if (factor := multiple(output, x)) is not None:
+        raise Failure(None, f"{call} multiplied `x` by {factor:.4g}, and not by {right:.4g}.")
+    expect_close(output, x * right, f"With {steps} steps, the output of call {number}")
+
+
 def faded_calls(trial: Trial, steps: int, call: Callable[[Tensor], Any], count: int) -> None:
     shape = trial.rng.randint(3, 6), trial.rng.randint(3, 6)
     for number in range(1, count + 1):
         values = torch.randn(shape).to(trial.device)
         x, factor = values.clone().requires_grad_(), min(1, number / steps)
         output = expect_tensor(call(x), shape, "The output")
-        expect_close(output, values * factor, f"With {steps} steps, the output of call {number}")
+        expect_faded(output, values, number, steps)
         if not output.requires_grad:
             raise Failure("graph-cut", "The output has no `grad_fn`, so no gradient reaches `x`.")
-        expect_close(
-            torch.autograd.grad(output.sum(), x)[0], torch.full(shape, float(factor)), "The gradient"
-        )
+        [gradient] = torch.autograd.grad(output.sum(), x)
+        expect_close(gradient, torch.full(shape, float(factor)), "The gradient")
 
 
 def new_fade(trial: Trial, steps: int) -> nn.Module:

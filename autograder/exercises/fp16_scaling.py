@@ -51,6 +51,15 @@ def weighted(problem: Problem, weight: float) -> Problem:
     return replace(problem, criterion=Weighted(problem.criterion, weight))
 
 
+def in_two_groups(problem: Problem) -> Problem:
+    """The optimizer gets one parameter group for the first layer, and one for the rest."""
+    parameters = problem.optimizer.param_groups[0]["params"]
+    count = len(list(problem.model.get_submodule("0").parameters()))
+    problem.optimizer.param_groups[0]["params"] = parameters[:count]
+    problem.optimizer.add_param_group({"params": parameters[count:]})
+    return problem
+
+
 def true_gradient(problem: Problem, weights: Tensor, batch: Batch, scale: float) -> Tensor:
     return weighted(problem, scale).reference(weights, batch, autocast=torch.float16)[1] / scale
 
@@ -88,11 +97,20 @@ class Pass:
         forbid(fp16_without_scaler(self.events, self.precision), train_in_eval_mode(self.events))
         if not got.any():
             raise Failure(None, "After the call, every `.grad` is empty.")
-        too_large = f"Your gradient is {self.scale:g} times too large, which is the scale."
-        suspects = [
-            ("gradients-left-scaled", expected * self.scale, too_large),
-            *factor_suspects(got, expected, "Your gradient"),
+        sizes = {name: parameter.numel() for name, parameter in self.problem.model.named_parameters()}
+        parts = (gradient.split(list(sizes.values())) for gradient in (got, expected))
+        still_scaled = [
+            f"`{name}`"
+            for name, theirs, ours in zip(sizes, *parts, strict=True)
+            if ours.any() and close(theirs, ours * self.scale, FP16_TOLERANCE)
         ]
+        if still_scaled:
+            raise Failure(
+                "gradients-left-scaled",
+                f"These gradients are {self.scale:g} times too large, which is the scale: "
+                f"{', '.join(still_scaled)}.",
+            )
+        suspects = factor_suspects(got, expected, "Your gradient")
         expect_close(got, expected, "Your gradient", suspects, FP16_TOLERANCE)
 
     def expect_report(self, finite: bool, case: str) -> None:
@@ -119,7 +137,7 @@ def ordinary_pass(trial: Trial) -> Pass:
     return backward_pass(trial, classifier(trial), safe_scale(trial))
 
 
-@criterion("the model runs under fp16 autocast, and the weights stay as they are", guard=True)
+@criterion("the model runs under float16 autocast, and the weights stay as they are", guard=True)
 def pass_is_in_mixed_precision(trial: Trial) -> None:
     made = trial.shared(ordinary_pass)
     expect_mixed_precision(made.events, made.precision, torch.float16)
@@ -307,21 +325,52 @@ def expect_cleared(call: Call) -> None:
         )
 
 
+def weighting_suspects(call: Call, what: str) -> Iterator[Suspect]:
+    """Wrong weights can lift a gradient to the limit, where it would look like a fault in the clipping."""
+    count, right = len(call.gradients), shares(call.micro_batches)
+    suspects: list[tuple[str, Sequence[float], str]] = [
+        ("unscaled-accumulation", [1.0] * count, f"is the sum of {count} means"),
+        ("unweighted-micro-batches", [1 / count] * count, "gives unequal micro-batches the same weight"),
+        ("accumulation-cleared", [0.0] * (count - 1) + right[-1:], "is that of the last micro-batch alone"),
+    ]
+    given = [factor / call.scale for factor in call.precision.factors]
+    if len(given) == count and not close(given, right):
+        weights, wanted = (", ".join(f"{weight:.3g}" for weight in each) for each in (given, right))
+        how = f"weights the micro-batches by {weights}, and their shares of the samples are {wanted}"
+        if multiple(torch.tensor(given), torch.tensor(right)) is not None:
+            suspects.append(("gradient-scaled", given, how))
+        elif len(set(given)) == 1:
+            suspects.append(("unweighted-micro-batches", given, how))
+    for mistake, mixture, how in suspects:
+        yield mistake, clipped(mix(call.gradients, mixture), call.max_norm), f"{what} {how}."
+
+
+def group_suspects(call: Call, seen: str) -> Iterator[Suspect]:
+    groups = call.problem.optimizer.param_groups
+    if len(groups) == 2:
+        first, rest = call.gradient.split([sum(p.numel() for p in group["params"]) for group in groups])
+        short_first, short_rest = clipped(first, call.max_norm), clipped(rest, call.max_norm)
+        for parts, how in (
+            ([short_first, rest], "Only the first of the optimizer's two parameter groups was clipped."),
+            ([short_first, short_rest], "Each of the optimizer's parameter groups was clipped on its own."),
+        ):
+            yield "wrong-clipping", torch.cat(parts), f"{seen} {how}"
+
+
 def update_suspects(call: Call, got: Tensor, what: str) -> Iterator[Suspect]:
-    true, limit, count = call.gradient, call.max_norm, len(call.gradients)
+    true, limit = call.gradient, call.max_norm
     seen = f"{what} had a norm of {got.norm():.3g}, with a true norm of {true.norm():.3g}"
     seen += f" and a limit of {limit:.3g}."
-    if any(close(got.norm() * call.scale, each) for each in (limit, *USUAL_LIMITS)):
-        yield "clip-misplaced", got, f"{seen} It was clipped while it still carried the scale."
+    too_early = "clip-misplaced", got, f"{seen} It was clipped while it still carried the scale."
+    if close(got.norm() * call.scale, limit):
+        yield too_early
+    if len(call.gradients) > 1:
+        yield from weighting_suspects(call, what)
     for scale in (1, call.scale):
         yield from clipping_suspects(true, limit / scale, call.problem.twin, seen)
-    if count > 1:
-        for mistake, weights, how in (
-            ("unscaled-accumulation", [1.0] * count, f"is the sum of {count} means"),
-            ("unweighted-micro-batches", [1 / count] * count, "gives unequal micro-batches the same weight"),
-            ("accumulation-cleared", [0] * (count - 1) + shares(call.micro_batches)[-1:], "is the last part"),
-        ):
-            yield mistake, clipped(mix(call.gradients, weights), limit), f"{what} {how}."
+    yield from group_suspects(call, seen)
+    if any(close(got.norm() * call.scale, each) for each in USUAL_LIMITS):
+        yield too_early
     if any(close(got.norm(), each) for each in USUAL_LIMITS):
         yield "wrong-clipping", clipped(true, float(got.norm())), f"{seen} It was clipped to another limit."
     yield from factor_suspects(got, clipped(true, limit), what)
@@ -359,7 +408,7 @@ def experiments(*, windows: bool) -> tuple[Experiment, Experiment, Experiment]:
     calls = partial(make_calls, windows=windows)
 
     def ordinary(trial: Trial) -> list[Call]:
-        problem = classifier(trial, batchnorm=not windows)
+        problem = in_two_groups(classifier(trial, batchnorm=not windows))
         return calls(trial, problem, safe_scale(trial), [(1, 5), (1, 0.04), (1, 0.5)])
 
     def unusual(trial: Trial) -> list[Call]:
@@ -390,7 +439,7 @@ def update_criteria(
         yield from trial.shared(ordinary)
         yield from trial.shared(unusual)
 
-    @criterion("the model runs under fp16 autocast, with a float32 loss and backward outside", guard=True)
+    @criterion("the model runs under float16 autocast, with a float32 loss and backward outside", guard=True)
     def runs_in_mixed_precision(trial: Trial) -> None:
         for call in finite_calls(trial):
             expect_mixed_precision(call.events, call.precision, torch.float16)

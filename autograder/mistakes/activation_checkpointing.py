@@ -74,4 +74,14 @@ MISTAKES = (
         lesson=LESSON,
         symptom="My validation results changed when I turned on activation checkpointing",
     ),
+    Mistake(
+        "batchnorm-update-lost",
+        "BatchNorm's buffers miss a batch",
+        explanation="Each first run must update the block's own buffers, and only the rerun must not. "
+        "Values saved during the forward pass are out of date once the block has run again.",
+        look="Which buffers does the first run get? If you restore them, when did you save the values?",
+        remedy="Run the block as it is the first time. Copy its buffers just before the rerun.",
+        lesson=LESSON,
+        symptom="My validation results changed when I turned on activation checkpointing",
+    ),
 )

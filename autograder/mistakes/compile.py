@@ -27,6 +27,14 @@ MISTAKES = (
         symptom="My compiled model keeps stalling, and then is slow",
     ),
     Mistake(
+        "calls-miscounted",
+        "The counter does not hold the number of this call",
+        explanation="The first call is number 1, so a counter that starts at 0 must rise before it is read.",
+        look="What does the counter start at, and where is 1 added to it?",
+        remedy="Start the counter at 0, and add 1 at the top of `forward`.",
+        lesson=LESSON,
+    ),
+    Mistake(
         "padding-wasted",
         "Most of the work goes into padding",
         explanation="A padded row costs as much as a real one, so too few shapes lose what compiling won.",

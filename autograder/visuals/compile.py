@@ -65,6 +65,9 @@ def recompiles(
 ) -> Chart:
     """For each call: its rows without and with padding, the graphs so far, and whether a graph ran."""
     figure, (sizes, counts) = panels(2)
+    # Fitting the layout is slow, and a redraw also has to pay for up to eight compiles.
+    figure.set_layout_engine("none")
+    figure.subplots_adjust(left=0.06, right=0.99, bottom=0.25, top=0.91, wspace=0.14)
     calls = np.arange(1, len(real) + 1)
     sizes.bar(calls, real, color=BLUE, label="real rows")
     sizes.bar(calls, np.subtract(padded, real), bottom=real, facecolor=ORANGE, hatch="///", label="padding")

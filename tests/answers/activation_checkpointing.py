@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 modern = partial(checkpoint, use_reentrant=False)
 
@@ -55,7 +55,57 @@ def writes_its_own_function(blocks, x):
     return x
 
 
+@right("checkpoint_blocks")
+def cold_checkpoint_blocks(blocks, x):
+    for block in blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
+
+
+def trainable(block):
+    return any(parameter.requires_grad for parameter in block.parameters())
+
+
+@right("checkpoint_blocks")
+def skips_what_builds_no_graph(blocks, x):
+    for block in blocks:
+        x = modern(block, x) if x.requires_grad or trainable(block) else block(x)
+    return x
+
+
 wrong("checkpoint_blocks", "activations-not-checkpointed")(through)
+
+
+@wrong("checkpoint_blocks", "activations-not-checkpointed", says="activations of block 0 were")
+def skips_the_block_that_gets_data(blocks, x):
+    for block in blocks:
+        x = modern(block, x) if x.requires_grad else block(x)
+    return x
+
+
+@wrong("checkpoint_blocks", "activations-not-checkpointed", says="activations of block 1 were")
+def skips_frozen_blocks(blocks, x):
+    for block in blocks:
+        x = modern(block, x) if trainable(block) else block(x)
+    return x
+
+
+@wrong("checkpoint_blocks", "activations-not-checkpointed")
+def skips_blocks_with_dropout(blocks, x):
+    for block in blocks:
+        drops = any(isinstance(layer, nn.Dropout) and layer.p for layer in block.modules())
+        x = block(x) if drops else modern(block, x)
+    return x
+
+
+@wrong("checkpoint_blocks", "graph-cut", says="`x` needs a gradient")
+def always_makes_a_new_leaf(blocks, x):
+    return makes_the_reentrant_kind_work(blocks, x.detach())
+
+
+@wrong("checkpoint_blocks", "input-modified")
+def switches_on_the_callers_grad(blocks, x):
+    return makes_the_reentrant_kind_work(blocks, x.requires_grad_())
 
 
 @wrong("checkpoint_blocks", "activations-not-checkpointed")
@@ -124,6 +174,30 @@ def recurses_and_leaves_the_last_plain(blocks, x, size):
 @right("checkpoint_segments")
 def groups_for_its_own_function(blocks, x, size):
     return writes_its_own_function([nn.Sequential(*segment) for segment in split(blocks, size)], x)
+
+
+@right("checkpoint_segments")
+def cold_checkpoint_segments(blocks, x, size):
+    def run(x, segment):
+        for block in segment:
+            x = block(x)
+        return x
+
+    for start in range(0, len(blocks), size):
+        x = checkpoint(run, x, blocks[start : start + size], use_reentrant=False)
+    return x
+
+
+@wrong("checkpoint_segments", "activations-not-checkpointed", says="activations of blocks 0, 1 were")
+def skips_the_segment_that_gets_data(blocks, x, size):
+    for segment in (nn.Sequential(*part) for part in split(blocks, size)):
+        x = checkpoint(segment, x, use_reentrant=True) if x.requires_grad else segment(x)
+    return x
+
+
+@wrong("checkpoint_segments", "activations-not-checkpointed", says="activations of blocks 2, 3 were")
+def skips_frozen_segments(blocks, x, size):
+    return skips_frozen_blocks([nn.Sequential(*segment) for segment in split(blocks, size)], x)
 
 
 @wrong("checkpoint_segments", "recomputed-other-blocks")
@@ -241,7 +315,7 @@ def restores_without_finally(block, x):
     return rerunning_in(restoring(), block, x)
 
 
-@wrong("checkpoint_batchnorm", "recomputed-differently", says="another mode")
+@wrong("checkpoint_batchnorm", "recomputed-differently", says="The block was rerun in another mode")
 def reruns_in_evaluation_mode(block, x):
     return rerunning_in(batchnorm_set(block, training=False), block, x)
 
@@ -256,6 +330,66 @@ def avoids_the_checkpoint(block, x):
     return block(x)
 
 
-@wrong("checkpoint_batchnorm", None, says="running_mean")
+@wrong("checkpoint_batchnorm", "batchnorm-update-lost")
 def restores_the_buffers_from_before_the_call(block, x):
     return rerunning_in(buffers_restored(block, [buffer.clone() for buffer in block.buffers()]), block, x)
+
+
+def on_spare_buffers(block, x):
+    spares = {name: buffer.clone() for name, buffer in block.named_buffers()}
+    return torch.func.functional_call(block, spares, (x,))
+
+
+@right("checkpoint_batchnorm")
+def cold_checkpoint_batchnorm(block, x):
+    first = True
+
+    def run(x):
+        nonlocal first
+        if first:
+            first = False
+            return block(x)
+        return on_spare_buffers(block, x)
+
+    return checkpoint(run, x, use_reentrant=False)
+
+
+@wrong("checkpoint_batchnorm", "activations-not-checkpointed", says="needed no gradient")
+def skips_the_checkpoint_for_data(block, x):
+    return cold_checkpoint_batchnorm(block, x) if x.requires_grad else block(x)
+
+
+@wrong("checkpoint_batchnorm", "batchnorm-updated-twice")
+def takes_frozen_weights_for_frozen_buffers(block, x):
+    return cold_checkpoint_batchnorm(block, x) if trainable(block) else modern(block, x)
+
+
+@wrong("checkpoint_batchnorm", "batchnorm-updated-twice")
+def restores_only_the_first_layer(block, x):
+    first = next(layer for layer in block.modules() if isinstance(layer, nn.BatchNorm1d))
+    return rerunning_in(buffers_restored(first), block, x)
+
+
+@wrong("checkpoint_batchnorm", "batchnorm-update-lost")
+def always_runs_on_spares(block, x):
+    return modern(on_spare_buffers, block, x)
+
+
+@wrong("checkpoint_batchnorm", "batchnorm-update-lost", says="is 2 after the backward pass, and 3")
+def restores_the_buffers_from_after_the_call(block, x):
+    saved = []
+    output = rerunning_in(buffers_restored(block, saved), block, x)
+    saved += [buffer.clone() for buffer in block.buffers()]
+    return output
+
+
+equivalent(
+    "checkpoint_batchnorm",
+    "The flag is first read when `checkpoint` calls `run`, after both statements.",
+    "swap `first_call = True` and `def run(x)`",
+)
+equivalent(
+    "checkpoint_batchnorm",
+    "The first call then makes clones too, and does not use them.",
+    "swap `if first_call` and `spares = {name: buffer.clone() for name, ...`",
+)

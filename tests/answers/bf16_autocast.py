@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import torch
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 
 def bf16(x):
@@ -73,6 +73,28 @@ def names_the_other_device(model, x, y, criterion, optimizer):
 @wrong("bf16_step", "missing-autocast", says="torch.float16")
 def uses_float16(model, x, y, criterion, optimizer):
     return step(model, x, y, criterion, optimizer, torch.autocast(x.device.type, dtype=torch.float16))
+
+
+@wrong("bf16_step", "missing-autocast", says="Without `dtype=`")
+def names_no_dtype(model, x, y, criterion, optimizer):
+    return step(model, x, y, criterion, optimizer, torch.autocast(x.device.type))
+
+
+@right("bf16_step")
+def sets_the_default_dtype(model, x, y, criterion, optimizer):
+    before = torch.get_autocast_dtype(x.device.type)
+    torch.set_autocast_dtype(x.device.type, torch.bfloat16)
+    try:
+        return step(model, x, y, criterion, optimizer, torch.autocast(x.device.type))
+    finally:
+        torch.set_autocast_dtype(x.device.type, before)
+
+
+@wrong("bf16_step", "loss-after-update")
+def measures_the_loss_again(model, x, y, criterion, optimizer):
+    step(model, x, y, criterion, optimizer, bf16(x))
+    with torch.no_grad(), bf16(x):
+        return criterion(model(x), y)
 
 
 @wrong("bf16_step", "weights-in-half")
@@ -229,8 +251,28 @@ def copies_the_features(body, head, x):
     return suspended(x)(head)(torch.tensor(body(x), dtype=torch.float32))
 
 
+@wrong("float32_head", "autocast-not-suspended", says="began with autocast on")
+def protects_only_the_last_layer(body, head, x):
+    *early, last = list(head.children()) or [head]
+    return suspended(x)(last)(torch.nn.Sequential(*early)(body(x)).float())
+
+
 @wrong("float32_head", "autocast-leaked")
 def switches_autocast_off_for_good(body, head, x):
     features = body(x)
     torch.set_autocast_enabled(x.device.type, False)
     return head(features.float())
+
+
+equivalent(
+    "bf16_step",
+    "Clearing may come at any point before the backward pass, and autocast does not affect it.",
+    "swap `optimizer.zero_grad()` and `with torch.autocast(x.device.type, dtype=...`",
+    "move `optimizer.zero_grad()` into `with torch.autocast(x.device.type, dtype=...`",
+    "swap `model.train()` and `optimizer.zero_grad()`",
+)
+equivalent(
+    "choose_dtype",
+    "`is_bf16_supported` answers False on a machine without a GPU, and the CPU's result does not use it.",
+    "swap `if device.type != 'cuda'` and `native = torch.cuda.is_bf16_supported(inc...`",
+)

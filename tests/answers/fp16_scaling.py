@@ -1,7 +1,7 @@
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 
 def fp16(x):
@@ -69,6 +69,15 @@ def divides_copies(model, x, y, criterion, scale):
     return all((gradient / scale).isfinite().all() for gradient in gradients(model))
 
 
+@wrong("scaled_backward", "gradients-left-scaled", says="4.weight")
+def returns_from_inside_the_loop(model, x, y, criterion, scale):
+    (loss_of(model, x, y, criterion) * scale).backward()
+    for gradient in gradients(model):
+        gradient /= scale
+        return bool(gradient.isfinite().all())
+    return True
+
+
 @wrong("scaled_backward", "overflow-misjudged", says="2**30")
 def tests_the_loss(model, x, y, criterion, scale):
     seeds_the_backward_pass(model, x, y, criterion, scale)
@@ -108,6 +117,7 @@ def step_of(recipe):
     """An answer that runs the named lines in this order."""
 
     def scaled_step(model, x, y, criterion, optimizer, scaler, max_norm):
+        groups = [group["params"] for group in optimizer.param_groups]
         lines = {
             "clear": optimizer.zero_grad,
             "zero": lambda: optimizer.zero_grad(set_to_none=False),
@@ -121,6 +131,9 @@ def step_of(recipe):
             "clip_scaled": lambda: clip_grad_norm_(model.parameters(), max_norm * scaler.get_scale()),
             "clip_values": lambda: clip_grad_value_(model.parameters(), max_norm),
             "clip_each": lambda: [clip_grad_norm_(parameter, max_norm) for parameter in model.parameters()],
+            "clip_first_group": lambda: clip_grad_norm_(groups[0], max_norm),
+            "clip_each_group": lambda: [clip_grad_norm_(group, max_norm) for group in groups],
+            "clip_all_groups": lambda: clip_grad_norm_([p for group in groups for p in group], max_norm),
             "step": lambda: scaler.step(optimizer),
             "plain_step": optimizer.step,
             "update": scaler.update,
@@ -139,6 +152,7 @@ for recipe in (
     "backward unscale clip step update clear",
     "train backward unscale clip step zero update",
     "clear backward clip_scaled step update",
+    "clear backward unscale clip_all_groups step update",
 ):
     right("scaled_step")(step_of(recipe))
 
@@ -153,6 +167,8 @@ for recipe, mistake, says in (
     ("clear backward unscale clip_scaled step update", "clip-misplaced", "not clipped"),
     ("clear backward unscale clip_values step update", "wrong-clipping", ""),
     ("clear backward unscale clip_each step update", "wrong-clipping", "on its own"),
+    ("clear backward unscale clip_first_group step update", "wrong-clipping", "Only the first"),
+    ("clear backward unscale clip_each_group step update", "wrong-clipping", "groups was clipped on its own"),
     ("backward unscale clip step update", "missing-zero-grad", ""),
     ("backward clear unscale clip step update", "step-without-gradients", ""),
     ("backward zero unscale clip step update", "step-without-gradients", ""),
@@ -318,6 +334,20 @@ def divides_by_the_count(model, micro_batches, criterion, optimizer, scheduler, 
     finish(model, optimizer, scheduler, scaler, max_norm)
 
 
+@wrong("scaled_window", "unweighted-micro-batches", says="shares of the samples")
+def divides_by_the_samples(model, micro_batches, criterion, optimizer, scheduler, scaler, max_norm):
+    accumulate(model, micro_batches, criterion, scaler, weight=1 / sum(len(x) for x, _ in micro_batches))
+    finish(model, optimizer, scheduler, scaler, max_norm)
+
+
+@wrong("scaled_window", "gradient-scaled", says="shares of the samples")
+def never_divides_the_sum(model, micro_batches, criterion, optimizer, scheduler, scaler, max_norm):
+    model.zero_grad()
+    for x, y in micro_batches:
+        scaler.scale(loss_of(model, x, y, criterion) * len(x)).backward()
+    finish(model, optimizer, scheduler, scaler, max_norm)
+
+
 @wrong("scaled_window", "wrong-update-count")
 def steps_for_each_micro_batch(model, micro_batches, criterion, optimizer, scheduler, scaler, max_norm):
     for x, y in micro_batches:
@@ -329,3 +359,23 @@ def steps_for_each_micro_batch(model, micro_batches, criterion, optimizer, sched
 def concatenates(model, micro_batches, criterion, optimizer, scheduler, scaler, max_norm):
     accumulate(model, [tuple(map(torch.cat, zip(*micro_batches, strict=True)))], criterion, scaler)
     finish(model, optimizer, scheduler, scaler, max_norm)
+
+
+equivalent(
+    "scaled_step",
+    "Clearing may come at any point before the backward pass, and autocast does not affect it.",
+    "swap `optimizer.zero_grad()` and `with torch.autocast(x.device.type, dtype=...`",
+    "move `optimizer.zero_grad()` into `with torch.autocast(x.device.type, dtype=...`",
+)
+equivalent(
+    "scaled_window",
+    "The total depends on nothing but the list, and is the same each time that it is computed.",
+    "swap `optimizer.zero_grad()` and `total = sum((len(x) for x, _ in micro_bat...`",
+    "move `total = sum((len(x) for x, _ in micro_bat...` into `for x, y in micro_batches`",
+)
+equivalent(
+    "scaled_window",
+    "Only `update()` changes the scale, so it may be read at any point before that.",
+    "swap `nn.utils.clip_grad_norm_(model.parameters...` and `scale = scaler.get_scale()`",
+    "swap `scale = scaler.get_scale()` and `scaler.step(optimizer)`",
+)

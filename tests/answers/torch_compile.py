@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # matches_eager
 
@@ -102,6 +102,34 @@ def looks_for_a_large_error(eager, compiled, x):
 @wrong("matches_eager", "difference-missed", says="in one element")
 def compares_norms(eager, compiled, x):
     return all_pairs(eager, compiled, x, lambda a, b: (a - b).norm() <= 1e-5 + 1e-4 * a.norm())
+
+
+def within(rtol, atol):
+    return lambda a, b: a.shape == b.shape and torch.allclose(a, b, rtol=rtol, atol=atol)
+
+
+@wrong("matches_eager", "difference-missed", says="should be 0")
+def doubles_the_absolute_tolerance(eager, compiled, x):
+    return all_pairs(eager, compiled, x, within(1e-4, 2e-5))
+
+
+@wrong("matches_eager", "difference-missed", says="a large element")
+def doubles_the_relative_tolerance(eager, compiled, x):
+    return all_pairs(eager, compiled, x, within(2e-4, 1e-5))
+
+
+@wrong("matches_eager", "rounding-rejected")
+def halves_the_tolerances(eager, compiled, x):
+    return all_pairs(eager, compiled, x, within(5e-5, 5e-6))
+
+
+@right("matches_eager")
+def takes_the_larger_tolerance(eager, compiled, x):
+    def each_is_close(a, b):
+        pairs = zip(a.flatten().tolist(), b.flatten().tolist(), strict=False)
+        return a.shape == b.shape and all(math.isclose(*pair, rel_tol=1e-4, abs_tol=1e-5) for pair in pairs)
+
+    return all_pairs(eager, compiled, x, each_is_close)
 
 
 @wrong("matches_eager", "input-modified")
@@ -206,7 +234,27 @@ def detaches(logits, targets, cap):
     return gathers_and_weights(logits.detach(), targets, cap)
 
 
-@wrong("capped_loss", None, says="losses above the cap")
+@wrong("capped_loss", "wrong-denominator", says="in 1 of")
+def divides_by_at_least_two(logits, targets, cap):
+    return row_losses(logits, targets).clamp(max=cap).sum() / labelled(targets).clamp(min=2)
+
+
+@wrong("capped_loss", "wrong-denominator")
+def adds_one_to_the_count(logits, targets, cap):
+    return row_losses(logits, targets).clamp(max=cap).sum() / (labelled(targets) + 1)
+
+
+@wrong("capped_loss", "wrong-denominator")
+def divides_a_mean_again(logits, targets, cap):
+    return F.cross_entropy(logits, targets).clamp(max=cap) / labelled(targets).clamp(min=1)
+
+
+@wrong("capped_loss", None, says="a batch of small losses")
+def takes_class_zero_for_no_label(logits, targets, cap):
+    return row_losses(logits, targets).clamp(max=cap).sum() / (targets > 0).sum().clamp(min=1)
+
+
+@wrong("capped_loss", "wrong-reduction", says="losses above the cap")
 def caps_the_mean(logits, targets, cap):
     return (row_losses(logits, targets).sum() / labelled(targets).clamp(min=1)).clamp(max=cap)
 
@@ -305,7 +353,7 @@ class BranchesOnTheBuffer(Counting):
         return x * (self.calls / self.steps)
 
 
-@wrong("fade_in", None, says="the output of call")
+@wrong("fade_in", None, says="and not by 1.")
 class NeverStopsRising(Counting):
     def forward(self, x):
         self.calls += 1
@@ -331,7 +379,7 @@ class RollsATableOfFactors(nn.Module):
         return output
 
 
-@wrong("fade_in", None, says="the output of call 1")
+@wrong("fade_in", "calls-miscounted", says="call 1 multiplied `x` by 0 /")
 class CountsAfterwards(Counting):
     def forward(self, x):
         factor = (self.calls / self.steps).clamp(max=1)
@@ -433,3 +481,34 @@ def lets_nan_equal_nan(eager, compiled, x):
     return all(
         a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5, equal_nan=True) for a, b in pairs
     )
+
+
+equivalent(
+    "matches_eager",
+    "Both results are pairs, so `zip` has no difference in length to report.",
+    "drop `strict=` in `return all((got.shape == expected.shape a...`",
+    "change `True` to `False` in `return all((got.shape == expected.shape a...`",
+)
+equivalent(
+    "capped_loss",
+    "Neither statement uses the other's result.",
+    "swap `losses = F.cross_entropy(logits, targets,...` and `count = (targets != -100).sum()`",
+)
+equivalent(
+    "fade_in",
+    "The order of methods has no effect, and a plain int may be set on a module at any point.",
+    "swap `def __init__(self, steps)` and `def forward(self, x)`",
+    "swap `super().__init__()` and `self.steps = steps`",
+    "swap `self.steps = steps` and `self.register_buffer('calls', torch.tenso...`",
+)
+equivalent(
+    "run_in_buckets",
+    "There are still four sizes, and each is at most twice the fewest rows that it serves.",
+    "change `8` to `9` in `size = next((size for size in (8, 16, 32,...`",
+    "change `8` to `7` in `size = next((size for size in (8, 16, 32,...`",
+    "change `16` to `17` in `size = next((size for size in (8, 16, 32,...`",
+    "change `16` to `15` in `size = next((size for size in (8, 16, 32,...`",
+    "change `32` to `33` in `size = next((size for size in (8, 16, 32,...`",
+    "change `32` to `31` in `size = next((size for size in (8, 16, 32,...`",
+    "change `64` to `65` in `size = next((size for size in (8, 16, 32,...`",
+)
