@@ -1,6 +1,6 @@
 """Lesson 16: code that compiles once, to one graph, and gives the same numbers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -292,29 +292,36 @@ CAPPED_LOSS = Exercise(
 # fade_in
 
 
-def expect_faded(output: Tensor, x: Tensor, number: int, steps: int) -> None:
-    right, call = min(1, number / steps), f"With {steps} steps, call {number}"
-    if close(output, x * right):
-        return
-    for count in (number - 1, number + 1) if number < steps else ():
-        if close(output, x * count / steps):
-            raise Failure("calls-miscounted", f"{call} multiplied `x` by {count} / {steps}.")
-    if (factor := multiple(output, x)) is not None:
-        raise Failure(None, f"{call} multiplied `x` by {factor:.4g}, and not by {right:.4g}.")
-    expect_close(output, x * right, f"With {steps} steps, the output of call {number}")
+def expect_faded(outputs: Sequence[Tensor], inputs: Sequence[Tensor], steps: int) -> None:
+    def faded(shift: int) -> list[Tensor]:
+        return [x * min(1, (number + shift) / steps) for number, x in enumerate(inputs, 1)]
+
+    for number, (output, x, expected) in enumerate(zip(outputs, inputs, faded(0), strict=True), 1):
+        if close(output, expected):
+            continue
+        call, right = f"With {steps} steps, call {number}", min(1, number / steps)
+        for shift in (-1, 1):
+            if all(map(close, outputs, faded(shift))):
+                raise Failure("calls-miscounted", f"{call} multiplied `x` by {number + shift} / {steps}.")
+        if (factor := multiple(output, x) if output.any() else 0) is not None:
+            raise Failure(None, f"{call} multiplied `x` by {factor:.4g}, and not by {right:.4g}.")
+        expect_close(output, expected, f"With {steps} steps, the output of call {number}")
 
 
 def faded_calls(trial: Trial, steps: int, call: Callable[[Tensor], Any], count: int) -> None:
     shape = trial.rng.randint(3, 6), trial.rng.randint(3, 6)
-    for number in range(1, count + 1):
-        values = torch.randn(shape).to(trial.device)
-        x, factor = values.clone().requires_grad_(), min(1, number / steps)
+    inputs, outputs, gradients = [torch.randn(shape).to(trial.device) for _ in range(count)], [], []
+    for values in inputs:
+        x = values.clone().requires_grad_()
         output = expect_tensor(call(x), shape, "The output")
-        expect_faded(output, values, number, steps)
-        if not output.requires_grad:
-            raise Failure("graph-cut", "The output has no `grad_fn`, so no gradient reaches `x`.")
-        [gradient] = torch.autograd.grad(output.sum(), x)
-        expect_close(gradient, torch.full(shape, float(factor)), "The gradient")
+        outputs.append(output.detach().clone())
+        if output.requires_grad:
+            gradients.append(torch.autograd.grad(output.sum(), x)[0])
+    expect_faded(outputs, inputs, steps)
+    if len(gradients) < count:
+        raise Failure("graph-cut", "The output has no `grad_fn`, so no gradient reaches `x`.")
+    for number, gradient in enumerate(gradients, 1):
+        expect_close(gradient, torch.full(shape, min(1.0, number / steps)), "The gradient")
 
 
 def new_fade(trial: Trial, steps: int) -> nn.Module:

@@ -120,6 +120,8 @@ class Pass:
         if not isinstance(report, bool):
             raise Failure("wrong-type", f"The result should be True or False, but is {kind_of(report)}.")
         if bool(flat_gradient(self.problem.model).isfinite().all()) != finite:
+            if 1 < (used := max(self.precision.factors, default=0)) < self.scale:
+                raise Failure(None, f"Given a scale of {self.scale:g}, you multiplied the loss by {used:g}.")
             raise Undecided("This needs a scaled backward pass whose result stays in `.grad`.")
         if report != finite:
             raise Failure("overflow-misjudged", f"You return {report} when {case}.")

@@ -67,7 +67,8 @@ def recompiles(
     figure, (sizes, counts) = panels(2)
     # Fitting the layout is slow, and a redraw also has to pay for up to eight compiles.
     figure.set_layout_engine("none")
-    figure.subplots_adjust(left=0.06, right=0.99, bottom=0.25, top=0.91, wspace=0.14)
+    sizes.set_position((0.06, 0.25, 0.43, 0.66))
+    counts.set_position((0.56, 0.25, 0.43, 0.66))
     calls = np.arange(1, len(real) + 1)
     sizes.bar(calls, real, color=BLUE, label="real rows")
     sizes.bar(calls, np.subtract(padded, real), bottom=real, facecolor=ORANGE, hatch="///", label="padding")

@@ -354,6 +354,14 @@ def cold_checkpoint_batchnorm(block, x):
     return checkpoint(run, x, use_reentrant=False)
 
 
+@right("checkpoint_batchnorm")
+def tells_a_reentrant_rerun_by_its_grad_mode(block, x):
+    def run(x):
+        return on_spare_buffers(block, x) if torch.is_grad_enabled() else block(x)
+
+    return checkpoint(run, x if x.requires_grad else x.detach().requires_grad_(), use_reentrant=True)
+
+
 @wrong("checkpoint_batchnorm", "activations-not-checkpointed", says="needed no gradient")
 def skips_the_checkpoint_for_data(block, x):
     return cold_checkpoint_batchnorm(block, x) if x.requires_grad else block(x)

@@ -96,6 +96,11 @@ def tests_only_the_last_gradient(model, x, y, criterion, scale):
     return bool(gradients(model)[-1].isfinite().all())
 
 
+@wrong("scaled_backward", None, says="multiplied the loss by 65536")
+def limits_the_scale(model, x, y, criterion, scale):
+    return seeds_the_backward_pass(model, x, y, criterion, min(scale, 65536.0))
+
+
 @wrong("scaled_backward", "missing-gradient-unhandled")
 def divides_every_parameter(model, x, y, criterion, scale):
     (loss_of(model, x, y, criterion) * scale).backward()

@@ -229,6 +229,13 @@ def divides_by_zero(logits, targets, cap):
     return row_losses(logits, targets).clamp(max=cap).sum() / labelled(targets)
 
 
+@right("capped_loss")
+def selects_zero_after_dividing(logits, targets, cap):
+    """The NaN in the backward pass stops at the ignored rows, whose gradient is set to zero."""
+    mean = row_losses(logits, targets).clamp(max=cap).sum() / labelled(targets)
+    return torch.where(labelled(targets) > 0, mean, 0.0)
+
+
 @wrong("capped_loss", "graph-cut")
 def detaches(logits, targets, cap):
     return gathers_and_weights(logits.detach(), targets, cap)
@@ -358,6 +365,13 @@ class NeverStopsRising(Counting):
     def forward(self, x):
         self.calls += 1
         return x * (self.calls / self.steps)
+
+
+@wrong("fade_in", None, says="call 1 multiplied `x` by 0,")
+class DividesWholeNumbers(Counting):
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.calls // self.steps).clamp(max=1)
 
 
 @wrong("fade_in", "graph-cut")
