@@ -242,11 +242,13 @@ assert not torch.equal(copied["0.weight"], model[0].weight)
 # ## Exercises
 #
 # The checks use several optimizers, some with two parameter groups, and models with BatchNorm. They change
-# the optimizer's settings during a run, as a schedule would. Nothing in these runs is random.
+# the optimizer's settings during a run, as a schedule would. Nothing in these runs is random. Like
+# `take_steps`, they leave the model's mode alone.
 #
 # ### Exercise 1: save and load
 #
-# Easy, 4 minutes. `path` is a `pathlib.Path`. What the file looks like inside is up to you.
+# Easy, 4 minutes. `path` is a `pathlib.Path`. What the file looks like inside is up to you, but a new
+# process gets nothing else.
 
 
 # %% exercise="save_and_load"

@@ -13,6 +13,7 @@ import copy
 import os
 import random
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -91,13 +92,16 @@ def train_epochs(model, optimizer, scheduler, loader, epochs):
 
 
 # %%
+on_gpu = device.type == "cuda"
+
+
 def capture(model, optimizer, scheduler, loader):
     state = {
         "model": model.state_dict(),
         "optimizer": optimizer.state_dict(),
         "scheduler": scheduler.state_dict(),
         "loader": loader.generator.get_state(),
-        "torch": torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state(),
+        "torch": torch.cuda.get_rng_state(device) if on_gpu else torch.get_rng_state(),
         "python": random.getstate(),
         "numpy": np.random.get_state(),
     }
@@ -111,9 +115,7 @@ def resume(*pieces):
         "optimizer": optimizer.load_state_dict,
         "scheduler": scheduler.load_state_dict,
         "loader": loader.generator.set_state,
-        "torch": lambda s: (
-            torch.cuda.set_rng_state(s, device) if device.type == "cuda" else torch.set_rng_state(s)
-        ),
+        "torch": partial(torch.cuda.set_rng_state, device=device) if on_gpu else torch.set_rng_state,
         "python": random.setstate,
         "numpy": np.random.set_state,
     }
@@ -182,7 +184,7 @@ assert len(job[3]) == 10
 #
 # | Piece | Read it with | Put it back with |
 # |:--|:--|:--|
-# | Model, optimizer, scheduler, and a `GradScaler` if you use fp16 | `.state_dict()` | `.load_state_dict(state)` |
+# | Model, optimizer, scheduler, and a `GradScaler` if you use float16 | `.state_dict()` | `.load_state_dict(state)` |
 # | torch's generator on the CPU | `torch.get_rng_state()` | `torch.set_rng_state(state)` |
 # | torch's generator on a GPU | `torch.cuda.get_rng_state(device)` | `torch.cuda.set_rng_state(state, device)` |
 # | Python's generator | `random.getstate()` | `random.setstate(state)` |
@@ -290,10 +292,78 @@ assert survivor is None and sizes[1] < sizes[0] / 10
 #
 # Paths are `pathlib.Path` objects.
 #
-# ### Exercise 1: the whole state
+# ### Exercise 1: a save that can be interrupted
 #
-# Medium, 7 minutes. What the file looks like inside is up to you. The check's runs have no loader, and draw
-# on the CPU's generators, on any device. In your own work, add the GPU's generator.
+# Easy, 3 minutes. The check looks at `path` around every call that your function makes.
+
+
+# %% exercise="save_atomically"
+def save_atomically(state, path):
+    """Save `state` so that `torch.load(path)` returns it.
+
+    If `path` holds a checkpoint, it must hold a whole one at every moment, the old or the new: the
+    process may be killed anywhere. Other folders may be on other file systems.
+    If the write fails, let the error reach the caller.
+    """
+    ### BEGIN SOLUTION
+    temporary = path.with_name(path.name + ".tmp")
+    with temporary.open("wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="save_atomically"
+# Save to `path.with_name(path.name + ".tmp")`, and then call `os.replace` with that name and `path`.
+
+# %% [markdown] explanation="save_atomically"
+# Until the last line nothing touches `path`, and that line, which calls `os.replace`, swaps the file in one
+# step. A temporary file that a crash leaves behind is overwritten by the next save. `fsync` is not graded:
+# it guards against a power cut, after which the rename could otherwise be on disk without the data.
+
+# %% [markdown]
+# ### Exercise 2: keep the best weights
+#
+# Easy, 4 minutes. You resume from the *last* state, but you ship the *best* one. Keep the two apart.
+
+
+# %% exercise="fit_keeping_best"
+def fit_keeping_best(model, train_one_epoch, validate, epochs):
+    """Call `train_one_epoch(model)` `epochs` times. `validate(model)` returns the validation loss, a float.
+
+    Leave `model` with the weights and buffers that it had after the epoch with the lowest loss, and
+    return that epoch's number, counted from 0. Some losses may be NaN, which is never the lowest.
+    """
+    ### BEGIN SOLUTION
+    best_loss, best_epoch, best_state = float("inf"), None, None
+    for epoch in range(epochs):
+        train_one_epoch(model)
+        loss = validate(model)
+        if loss < best_loss:
+            best_loss, best_epoch, best_state = loss, epoch, copy.deepcopy(model.state_dict())
+    model.load_state_dict(best_state)
+    return best_epoch
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="fit_keeping_best"
+# Start with a best loss of infinity. Whenever `loss < best_loss`, keep the loss, the epoch and
+# `copy.deepcopy(model.state_dict())`. Load that state after the loop.
+
+# %% [markdown] explanation="fit_keeping_best"
+# Without the deep copy, the kept state would follow the training, and loading it would change nothing.
+# The state dict includes BatchNorm's statistics, which must match the weights. `NaN < best_loss` is false,
+# so a run that diverges keeps its last good state. In a run that can resume, the best loss so far belongs in
+# the checkpoint too.
+
+# %% [markdown]
+# ### Exercise 3: the whole state
+#
+# Medium, 7 minutes. What the file looks like inside is up to you, but a new process gets nothing else. Like
+# `train_epochs`, the check's runs leave the model's mode alone. They have no loader, and draw on the CPU's
+# generators, on any device. In your own work, add the GPU's generator.
 
 
 # %% exercise="checkpoint"
@@ -349,7 +419,7 @@ def load_checkpoint(path, model, optimizer, scheduler):
 # do nothing without a GPU; with one, dropout needs them.
 
 # %% [markdown]
-# ### Exercise 2: repair a mid-epoch resume
+# ### Exercise 4: repair a mid-epoch resume
 #
 # Harder, 6 minutes. This dataset augments each sample as it is fetched, with torch's global generator. The
 # training step draws from the same generator. The code has three faults.
@@ -388,73 +458,6 @@ def remaining_batches(loader, done, order_state, torch_state):
 #
 # Skipping this way loads the finished batches again. Where that is too slow, use a sampler that can start
 # at a position, or `StatefulDataLoader` from the `torchdata` package.
-
-# %% [markdown]
-# ### Exercise 3: a save that can be interrupted
-#
-# Easy, 3 minutes. The check looks at `path` around every call that your function makes.
-
-
-# %% exercise="save_atomically"
-def save_atomically(state, path):
-    """Save `state` so that `torch.load(path)` returns it.
-
-    If `path` holds a checkpoint, it must hold a whole one at every moment, the old or the new: the
-    process may be killed anywhere. Other folders may be on other file systems.
-    If the write fails, let the error reach the caller.
-    """
-    ### BEGIN SOLUTION
-    temporary = path.with_name(path.name + ".tmp")
-    with temporary.open("wb") as file:
-        torch.save(state, file)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-    ### END SOLUTION
-
-
-# %% [markdown] final_hint="save_atomically"
-# Save to `path.with_name(path.name + ".tmp")`, and then call `os.replace` with that name and `path`.
-
-# %% [markdown] explanation="save_atomically"
-# Until the last line nothing touches `path`, and that line, which calls `os.replace`, swaps the file in one
-# step. A temporary file that a crash leaves behind is overwritten by the next save. `fsync` is not graded:
-# it guards against a power cut, after which the rename could otherwise be on disk without the data.
-
-# %% [markdown]
-# ### Exercise 4: keep the best weights
-#
-# Easy, 4 minutes. You resume from the *last* state, but you ship the *best* one. Keep the two apart.
-
-
-# %% exercise="fit_keeping_best"
-def fit_keeping_best(model, train_one_epoch, validate, epochs):
-    """Call `train_one_epoch(model)` `epochs` times. `validate(model)` returns the validation loss, a float.
-
-    Leave `model` with the weights and buffers that it had after the epoch with the lowest loss, and
-    return that epoch's number, counted from 0. Some losses may be NaN, which is never the lowest.
-    """
-    ### BEGIN SOLUTION
-    best_loss, best_epoch, best_state = float("inf"), None, None
-    for epoch in range(epochs):
-        train_one_epoch(model)
-        loss = validate(model)
-        if loss < best_loss:
-            best_loss, best_epoch, best_state = loss, epoch, copy.deepcopy(model.state_dict())
-    model.load_state_dict(best_state)
-    return best_epoch
-    ### END SOLUTION
-
-
-# %% [markdown] final_hint="fit_keeping_best"
-# Start with a best loss of infinity. Whenever `loss < best_loss`, keep the loss, the epoch and
-# `copy.deepcopy(model.state_dict())`. Load that state after the loop.
-
-# %% [markdown] explanation="fit_keeping_best"
-# Without the deep copy, the kept state would follow the training, and loading it would change nothing.
-# The state dict includes BatchNorm's statistics, which must match the weights. `NaN < best_loss` is false,
-# so a run that diverges keeps its last good state. In a run that can resume, the best loss so far belongs in
-# the checkpoint too.
 
 # %% [markdown]
 # ## Is this a bug?

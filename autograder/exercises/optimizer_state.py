@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +14,9 @@ from autograder.grading.problems import Batch, Problem, uneven_sizes
 from autograder.grading.resuming import (
     Resume,
     State,
+    Variables,
     copied,
+    expect_self_contained,
     grouped_problems,
     restarted_problems,
     same,
@@ -52,7 +56,12 @@ def now_and_later(problem: Problem, batches: list[Batch]) -> tuple[State, State]
 
 def through_files(trial: Trial) -> list[Resume]:
     save, load = trial.answers
-    resumes, waiting = [], []
+    resumes, waiting, variables = [], [], Variables(trial.answers)
+
+    def state_after_loading(problem: Problem, path: Path) -> dict[str, Any]:
+        with_path(load, path, problem.model, problem.optimizer)
+        return vars(state_of(problem))
+
     for first, second in restarted_problems(trial):
         rest, saved = begin(trial, first), state_of(first)
         with scratch_path() as path:
@@ -61,6 +70,7 @@ def through_files(trial: Trial) -> list[Resume]:
         train(first, rest)
         waiting.append((files, second, rest, saved, state_of(first)))
     for files, second, rest, saved, unbroken in waiting:
+        expect_self_contained(partial(state_after_loading, second), files, variables)
         with scratch_path(files) as path:
             with_path(load, path, second.model, second.optimizer)
             loaded, resumed = now_and_later(second, rest)

@@ -19,12 +19,15 @@ from torch.utils._pytree import tree_map_only
 from autograder.grading.compare import distance
 from autograder.grading.exercise import Failure, Trial
 from autograder.grading.problems import Batch, Problem, problems
+from autograder.rules.epochs import resumed_without_optimizer
 
 CHECKPOINT = Path("checkpoint.pt")
 
 
 def same(first: Any, second: Any) -> bool:
     """Whether two nests of containers, tensors and plain values hold exactly the same values."""
+    if type(first) is type(second) and isinstance(first, int | float | str | np.generic):
+        return bool(first == second)
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
@@ -51,6 +54,8 @@ class State:
     settings: list[dict[str, Any]]
     attached: bool
     """Whether the optimizer's parameters are the model's."""
+    training: bool
+    """Whether the whole model is in training mode."""
 
 
 def state_of(problem: Problem) -> State:
@@ -62,6 +67,7 @@ def state_of(problem: Problem) -> State:
         [copied(optimizer.state.get(parameter, {})) for parameter in held],
         [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups],
         set(map(id, held)) == set(map(id, model.parameters())),
+        all(module.training for module in model.modules()),
     )
 
 
@@ -90,7 +96,7 @@ def restarted_problems(trial: Trial) -> list[tuple[Problem, Problem]]:
 
 
 def train(problem: Problem, batches: Sequence[Batch]) -> None:
-    problem.model.train()
+    """Like the lessons' own loops, this leaves the model in the mode in which it finds it."""
     for x, y in batches:
         problem.optimizer.zero_grad()
         problem.criterion(problem.model(x), y).backward()
@@ -121,11 +127,95 @@ def with_path(call: Callable[..., Any], path: Path, *more: object) -> Any:
 
 
 def saved_files(path: Path) -> dict[Path, bytes]:
-    """All that was written at `path` or beside it, by relative name. An answer may use several files."""
+    """All that was written at `path` or beside it, by relative name."""
     found = [file for file in sorted(path.parent.rglob("*")) if file.is_file()]
     if not found:
         raise Failure(None, "After saving, there is no file at `path` or beside it.")
     return {file.relative_to(path.parent): file.read_bytes() for file in found}
+
+
+class Variables:
+    """The variables in which these functions could leave something for a later call, as they are now."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        found: list[Any] = []
+        for function in functions:
+            scopes = [getattr(function, name, {}) for name in ("__globals__", "__dict__")]
+            found += scopes
+            found += [scope[name] for scope in scopes for name in scope if not name.endswith("__")]
+            found += getattr(function, "__defaults__", None) or ()
+        containers = {id(each): each for each in found if isinstance(each, dict | list)}
+        self._copies = [(container, _contents(container)) for container in containers.values()]
+
+    def _changed(self) -> list[tuple[Any, Any]]:
+        def identities(container: Any) -> list[int]:
+            return list(map(id, container.values() if isinstance(container, dict) else container))
+
+        return [(live, then) for live, then in self._copies if identities(live) != identities(then)]
+
+    @property
+    def changed(self) -> bool:
+        return bool(self._changed())
+
+    @contextmanager
+    def as_they_were(self) -> Iterator[None]:
+        changed = [(live, then, _contents(live)) for live, then in self._changed()]
+        try:
+            for live, then, _ in changed:
+                _refill(live, then)
+            yield
+        finally:
+            for live, _, now in changed:
+                _refill(live, now)
+
+
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, list):
+        container[:] = contents
+        return
+    for key, value in contents.items():
+        container[key] = value
+    for key in container.keys() - contents.keys():
+        del container[key]
+
+
+def expect_self_contained(
+    load: Callable[[Path], Any], files: Mapping[Path, bytes], before: Variables
+) -> None:
+    """A new process has what is at `path`, and nothing else that saving left behind.
+
+    `load` returns a copy of the state that it leads to, and `before` dates from before the first save.
+    Leaving something behind is no fault, so it counts only if loading goes otherwise without it.
+    """
+
+    def outcome(given: Mapping[Path, bytes]) -> Any:
+        with scratch_path(given) as path:
+            return load(path)
+
+    def attempt(given: Mapping[Path, bytes]) -> Any:
+        try:
+            return outcome(given)
+        except Exception as error:
+            return error
+
+    at_path = {name: contents for name, contents in files.items() if name.parts[0] == CHECKPOINT.name}
+    if (beside := files.keys() - at_path.keys()) and not same(attempt(at_path), outcome(files)):
+        raise Failure(
+            "state-outside-checkpoint",
+            f"With `path` named `{CHECKPOINT}`, saving wrote `{min(beside)}`. Loading relies on that file.",
+        )
+    if before.changed:
+        with before.as_they_were():
+            without = attempt(files)
+        if not same(without, outcome(files)):
+            raise Failure(
+                "state-outside-checkpoint",
+                "Loading relies on a variable that saving has set. A new process would not have its value.",
+            )
 
 
 def _first_difference(saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> str | None:
@@ -164,6 +254,11 @@ class Resume:
             raise Failure(
                 "buffers-not-restored", f"The parameters came back, but the buffer `{name}` did not."
             )
+        if not self.loaded.training:
+            raise Failure(
+                "train-in-eval-mode",
+                "The run was in training mode. After loading, it goes on in evaluation mode.",
+            )
 
     def expect_optimizer_memory(self) -> None:
         if self.exact:
@@ -175,13 +270,17 @@ class Resume:
             )
         if same(self.saved.memory, self.loaded.memory):
             return
-        kept = dict.fromkeys(f"`{key}`" for entry in self.saved.memory for key in entry)
-        if not kept:
-            seen = "had made no step when it was saved. After loading it still remembers later steps"
-        elif any(self.loaded.memory):
-            seen = f"keeps {', '.join(kept)} for each parameter. After loading they are not the saved values"
+        kept = ", ".join(dict.fromkeys(f"`{key}`" for entry in self.saved.memory for key in entry))
+        before, after = any(self.loaded.memory), any(self.resumed.memory)
+        if finding := resumed_without_optimizer(self.optimizer_name, before, after):
+            raise Failure(
+                finding.mistake, f"{finding.evidence} At the save it had {kept} for each parameter."
+            )
+        # The rule sees only whether there is a state. The unbroken run shows whether it is the right one.
+        if kept:
+            seen = f"keeps {kept} for each parameter. After loading they are not the saved values"
         else:
-            seen = f"keeps {', '.join(kept)} for each parameter. After loading it has none of that"
+            seen = "had made no step when it was saved. After loading it still remembers later steps"
         raise Failure("checkpoint-without-optimizer", f"The optimizer, {self.optimizer_name}, {seen}.")
 
     def expect_optimizer_settings(self, ignoring: str = "") -> None:

@@ -86,4 +86,14 @@ MISTAKES = (
         lesson=LESSON,
         symptom="My best model scores the same as my last one",
     ),
+    Mistake(
+        "state-outside-checkpoint",
+        "Some of the state is not in the checkpoint",
+        explanation="A run resumes in a new process, often on another machine. It gets the file at `path`, "
+        "and neither the old process's variables nor the other files that it wrote.",
+        look="Follow each value that loading uses back to where saving put it.",
+        remedy="Put all of the state into one dictionary, and save that to `path`.",
+        lesson=LESSON,
+        symptom="Resuming works in my notebook, and fails after a restart",
+    ),
 )

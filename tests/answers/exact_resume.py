@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, unseen, wrong
 
 # checkpoint
 
@@ -107,8 +107,34 @@ def saves_no_private_fields(path, model, optimizer, scheduler, epoch):
     torch.save(state, path)
 
 
+def loads_and_sets_the_mode(path, model, optimizer, scheduler):
+    return np.int64(loads(path, model.train(), optimizer, scheduler))
+
+
 def loads_and_evaluates(path, model, optimizer, scheduler):
-    return np.int64(loads(path, model.eval(), optimizer, scheduler))
+    return loads(path, model.eval(), optimizer, scheduler)
+
+
+def evaluates_and_saves(path, model, optimizer, scheduler, epoch):
+    saves(path, model.eval(), optimizer, scheduler, epoch)
+
+
+def saves_a_copy_for_each_epoch(path, model, optimizer, scheduler, epoch):
+    saves(path, model, optimizer, scheduler, epoch)
+    shutil.copy(path, path.with_name(f"epoch-{epoch}.pt"))
+
+
+KEPT = {}
+
+
+def keeps_the_numpy_state_in_a_global(path, model, optimizer, scheduler, epoch):
+    torch.save(gather(model, optimizer, scheduler, epoch) | {"numpy": len(KEPT)}, path)
+    KEPT[len(KEPT)] = np.random.get_state()
+
+
+def loads_from_the_global(path, model, optimizer, scheduler):
+    state = torch.load(path)
+    return scatter(state | {"numpy": KEPT[state["numpy"]]}, model, optimizer, scheduler)
 
 
 def saves_the_numpy_array(path, model, optimizer, scheduler, epoch):
@@ -195,9 +221,13 @@ def loads_no_buffers(path, model, optimizer, scheduler):
 
 right("checkpoint")(saves, loads_unsafely)
 right("checkpoint")(saves_a_list_through_a_string_path, loads_a_list)
-right("checkpoint")(saves_a_folder, loads_a_folder)
-right("checkpoint")(saves_a_side_file, loads_a_side_file)
-right("checkpoint")(saves_no_private_fields, loads_and_evaluates)
+right("checkpoint")(saves_a_copy_for_each_epoch, loads_and_sets_the_mode)
+right("checkpoint")(saves_no_private_fields, loads_and_sets_the_mode)
+wrong("checkpoint", None, says="no file at `path` to open")(saves_a_folder, loads_a_folder)
+wrong("checkpoint", "state-outside-checkpoint", says="checkpoint.json")(saves_a_side_file, loads_a_side_file)
+wrong("checkpoint", "state-outside-checkpoint")(keeps_the_numpy_state_in_a_global, loads_from_the_global)
+wrong("checkpoint", "train-in-eval-mode")(saves, loads_and_evaluates)
+wrong("checkpoint", "save-changes-run", says="evaluation mode")(evaluates_and_saves, loads)
 wrong("checkpoint", "weights-not-restored")(saves, loads_without("model"))
 wrong("checkpoint", "weights-not-restored")(saves_only_once, loads)
 wrong("checkpoint", "buffers-not-restored")(saves, loads_no_buffers)
@@ -452,4 +482,67 @@ wrong("fit_keeping_best", "wrong-best-epoch")(keeping("starts_at_a_thousand", st
 wrong("fit_keeping_best", "wrong-best-epoch")(keeping("maximises", better=float.__gt__, start=-math.inf))
 wrong("fit_keeping_best", "wrong-best-epoch", says="nan")(
     keeping("skips_only_worse_epochs", better=lambda loss, best: not loss > best)
+)
+
+IN_STATE = "in `state = {'model': model.state_dict(), 'op...`"
+IN_LOAD = "in `state = torch.load(path, map_location='cp...`"
+equivalent(
+    "checkpoint",
+    "The task's runs draw on the CPU's generators alone. The GPU's is there for one's own work.",
+    f"change `torch.cuda.get_rng_state_all() if torch.c...` to `torch.cuda.get_rng_state_all()` {IN_STATE}",
+    f"change `torch.cuda.get_rng_state_all() if torch.c...` to `[]` {IN_STATE}",
+    f"drop `.is_initialized()` {IN_STATE}",
+    "delete `torch.cuda.set_rng_state_all(state['cuda'...`",
+)
+unseen(
+    "checkpoint",
+    "It tries to pickle the module `torch.cuda`, in a branch that runs only once CUDA is in use.",
+    f"drop `.get_rng_state_all()` {IN_STATE}",
+)
+equivalent(
+    "checkpoint",
+    "Each of these calls writes to another object, and none draws a random number.",
+    "swap `model.load_state_dict(state['model'])` and `optimizer.load_state_dict(state['optimize...`",
+    "swap `optimizer.load_state_dict(state['optimize...` and `scheduler.load_state_dict(state['schedule...`",
+    "swap `scheduler.load_state_dict(state['schedule...` and `torch.set_rng_state(state['torch'])`",
+    "swap `torch.set_rng_state(state['torch'])` and `torch.cuda.set_rng_state_all(state['cuda'...`",
+    "swap `torch.cuda.set_rng_state_all(state['cuda'...` and `random.setstate(state['python'])`",
+    "swap `random.setstate(state['python'])` and `np.random.set_state(state['numpy'])`",
+)
+equivalent(
+    "checkpoint",
+    "Generator states are saved as CPU tensors, and the task does not move the run to another device.",
+    f"drop `map_location=` {IN_LOAD}",
+)
+equivalent(
+    "checkpoint",
+    "The demand is on the file, which still opens with `weights_only=True`, and not on how it is read.",
+    f"drop `weights_only=` {IN_LOAD}",
+    f"change `True` to `False` {IN_LOAD}",
+)
+equivalent(
+    "save_atomically",
+    "Closing the file flushes it, so it survives a killed process. The task does not cover a power cut.",
+    "swap `torch.save(state, file)` and `file.flush()`",
+    "delete `file.flush()`",
+    "swap `file.flush()` and `os.fsync(file.fileno())`",
+    "delete `os.fsync(file.fileno())`",
+)
+equivalent(
+    "save_atomically", "`os.fsync` also takes a file.", "drop `.fileno()` in `os.fsync(file.fileno())`"
+)
+equivalent(
+    "save_atomically",
+    "The file is whole by then. Windows refuses to rename an open file, and there the check sees the error.",
+    "move `temporary.replace(path)` into `with temporary.open('wb') as file`",
+)
+equivalent(
+    "save_atomically",
+    "Any other name in the folder serves, since the task has one save at a time.",
+    "change `path.name + '.tmp'` to `'.tmp'` in `temporary = path.with_name(path.name + '....`",
+)
+equivalent(
+    "fit_keeping_best",
+    "The task does not say which of two epochs with the lowest loss to keep.",
+    "change `loss < best_loss` to `loss <= best_loss` in `if loss < best_loss`",
 )

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # save_and_load
 
@@ -92,11 +92,48 @@ def saves_in_half_precision(path, model, optimizer):
     saves_both(path, copy.deepcopy(model).half(), optimizer)
 
 
-right("save_and_load")(saves_two_files, loads_two_files)
+def saves_and_leaves_notes(path, model, optimizer, sizes=[]):  # noqa: B006
+    saves_both(path, model, optimizer)
+    sizes.append(path.stat().st_size)
+    path.with_suffix(".log").write_text(str(sizes), encoding="utf-8")
+
+
+def loads_mapped_and_sets_the_mode(path, model, optimizer):
+    saved = torch.load(path, mmap=True)
+    model.eval().load_state_dict(saved["model"])
+    optimizer.load_state_dict(copy.deepcopy(saved["optimizer"]))
+    model.train()
+
+
+def loads_for_inference(path, model, optimizer):
+    loads_both(path, model.eval(), optimizer)
+
+
+KEPT = []
+
+
+def keeps_the_optimizer_in_a_list(path, model, optimizer):
+    torch.save({"model": model.state_dict(), "number": len(KEPT)}, path)
+    KEPT.append(copy.deepcopy(optimizer.state_dict()))
+
+
+def loads_from_the_list(path, model, optimizer):
+    loads_the_model(path, model, optimizer)
+    optimizer.load_state_dict(KEPT[torch.load(path)["number"]])
+
+
+right("save_and_load")(saves_and_leaves_notes, loads_mapped_and_sets_the_mode)
+wrong("save_and_load", "state-outside-checkpoint", says="checkpoint.pt.model")(
+    saves_two_files, loads_two_files
+)
+wrong("save_and_load", "state-outside-checkpoint")(keeps_the_optimizer_in_a_list, loads_from_the_list)
+wrong("save_and_load", "train-in-eval-mode")(saves_both, loads_for_inference)
 right("save_and_load")(pickles_the_objects, unpickles_the_objects)
 right("save_and_load")(saves_both, loads_by_hand)
 wrong("save_and_load", "checkpoint-without-optimizer", says="`momentum_buffer`")(saves_both, loads_the_model)
-wrong("save_and_load", "checkpoint-without-optimizer")(saves_both, updates_a_temporary_dict)
+wrong("save_and_load", "checkpoint-without-optimizer", says="began with no state")(
+    saves_both, updates_a_temporary_dict
+)
 wrong("save_and_load", "weights-not-restored")(saves_both, loads_the_optimizer)
 wrong("save_and_load", "weights-not-restored", says="rounded")(saves_in_half_precision, loads_both)
 wrong("save_and_load", "buffers-not-restored", says="running_mean")(saves_both, loads_the_parameters)
@@ -183,6 +220,19 @@ def keeps_the_new_groups(checkpoint, model, optimizer, lr):
     set_rate(optimizer.param_groups, lr)
 
 
+@wrong("resume_with_lr", "state-names-mismatched")
+def strips_letters_instead_of_a_prefix(checkpoint, model, optimizer, lr):
+    weights = {name.lstrip("module."): tensor for name, tensor in checkpoint["model"].items()}
+    turns_strict({**checkpoint, "model": weights}, model, optimizer, lr)
+
+
+@wrong("resume_with_lr", "checkpoint-without-optimizer", says="not the saved values")
+def restarts_the_step_count(checkpoint, model, optimizer, lr):
+    edits_the_checkpoint(checkpoint, model, optimizer, lr)
+    for state in optimizer.state.values():
+        state.get("step", torch.ones(())).zero_()
+
+
 # rollback
 
 
@@ -242,6 +292,11 @@ def restores_from_the_objects(snapshot, model, optimizer):
     restores_a_copy(takes_references(snapshot.model, snapshot.optimizer), model, optimizer)
 
 
+def restores_and_evaluates(snapshot, model, optimizer):
+    restores_a_copy(snapshot, model.eval(), optimizer)
+
+
+wrong("rollback", "train-in-eval-mode")(takes_copies, restores_and_evaluates)
 right("rollback")(serialises, deserialises)
 right("rollback")(takes_copies, restores_by_hand)
 right("rollback")(copies_the_objects, restores_from_the_objects)
@@ -252,8 +307,24 @@ wrong("rollback", "state-dict-aliased", says="After the first rollback")(takes_c
 wrong("rollback", "checkpoint-without-optimizer")(takes_copies, restores_the_model)
 wrong("rollback", "checkpoint-without-optimizer", says="had made no step")(takes_copies, skips_an_empty_state)
 
-
-@wrong("resume_with_lr", "state-names-mismatched")
-def strips_letters_instead_of_a_prefix(checkpoint, model, optimizer, lr):
-    weights = {name.lstrip("module."): tensor for name, tensor in checkpoint["model"].items()}
-    turns_strict({**checkpoint, "model": weights}, model, optimizer, lr)
+EITHER_ORDER = "Loading a model copies values into the parameters that the optimizer already holds."
+equivalent(
+    "save_and_load",
+    EITHER_ORDER,
+    "swap `model.load_state_dict(checkpoint['model'])` and `optimizer.load_state_dict(checkpoint['opt...`",
+)
+equivalent(
+    "save_and_load",
+    "The task does not ask that the file open on a machine without the device that saved it.",
+    "drop `map_location=` in `checkpoint = torch.load(path, map_locatio...`",
+)
+equivalent(
+    "resume_with_lr",
+    EITHER_ORDER,
+    "swap `model.load_state_dict(weights)` and `optimizer.load_state_dict(checkpoint['opt...`",
+)
+equivalent(
+    "rollback",
+    EITHER_ORDER,
+    "swap `model.load_state_dict(snapshot['model'])` and `optimizer.load_state_dict(copy.deepcopy(s...`",
+)
