@@ -4,7 +4,7 @@
 # *Several processes that compute what one large batch would, and the lines that keep them in step.*
 #
 # You move a training run from one GPU to eight. It raises no error, each step is fast, and the loss falls.
-# Yet the saved model is no better than one trained on an eighth of the data. That is what it is.
+# Yet the saved model is no better than one trained on an eighth of the data, because it saw no more.
 #
 # About 30 minutes. It builds on lessons 05 and 09. You need no GPU: the processes here are real, and run
 # on the CPU unless each can have a GPU of its own.
@@ -32,7 +32,8 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 #
 # A distributed job is the same program started several times. Each process is a *rank*, numbered from 0,
 # and their number is the *world size*. They share no memory. They exchange tensors through *collectives*:
-# calls that every rank makes together. `all_reduce` leaves every rank with the sum of all ranks' tensors.
+# calls that every rank makes together. `all_reduce` leaves every rank with the sum of all ranks' tensors,
+# and `broadcast` copies one rank's tensor to all the others.
 #
 # `launch` runs a function on two ranks, gives each a copy of the names that it uses, and returns their
 # results. The first launch takes some seconds, while the processes start.
@@ -240,8 +241,9 @@ assert "Rank 0 returned without" in disagreement and "Rank 1 called `all_reduce`
 # ## Exercises
 #
 # The check runs your function on every rank of a process group that is already set up. Batches are `(x, y)`
-# pairs on the model's device, and `criterion` returns a mean. For a tensor of your own use `rank_device()`:
-# the notebook's `device` is not the rank's. What you print appears under the verdict.
+# pairs on the model's device, and `criterion` returns a mean. Gradients are None before the first call. For a
+# tensor of your own use `rank_device()`: the notebook's `device` is not the rank's. What you print appears
+# under the verdict.
 #
 # ### Exercise 1: train on several ranks
 #
@@ -276,7 +278,34 @@ def train_on_ranks(model, batches, criterion, optimizer):
 # division by the world size: DDP has done that.
 
 # %% [markdown]
-# ### Exercise 2: repair an accumulating step
+# ### Exercise 2: save once
+#
+# Easy, 3 minutes.
+
+
+# %% exercise="save_on_rank_zero"
+def save_on_rank_zero(path, model):
+    """Save the DDP `model` so that a plain model can do `load_state_dict(torch.load(path))`.
+
+    `path` may hold an older checkpoint. Only rank 0 writes, and no rank returns before it has finished.
+    """
+    ### BEGIN SOLUTION
+    if dist.get_rank() == 0:
+        torch.save(model.module.state_dict(), path)
+    dist.barrier()
+    ### END SOLUTION
+
+
+# %% [markdown] final_hint="save_on_rank_zero"
+# Under `if dist.get_rank() == 0:`, save `model.module.state_dict()`. Then call `dist.barrier()`, outside
+# the `if`.
+
+# %% [markdown] explanation="save_on_rank_zero"
+# One writer is enough, because all ranks hold the same weights. The barrier lets any rank open the file on
+# the next line. It stands outside the `if`, since a barrier that only rank 0 calls never ends.
+
+# %% [markdown]
+# ### Exercise 3: repair an accumulating step
 #
 # Medium, 6 minutes. Someone noticed an all-reduce for every micro-batch, and found a way to stop them.
 
@@ -286,7 +315,8 @@ def accumulate_on_ranks(model, micro_batches, criterion, optimizer):
     """Make one update, equal to that from one batch of all the ranks' `micro_batches`.
 
     `model` is wrapped in DDP and in training mode. All ranks have the same number of micro-batches, all of
-    one size. The gradients may cross between the ranks only once. Keep one micro-batch's graph alive at a time.
+    one size. Each gradient may cross between the ranks only once, in one call or in several.
+    Keep one micro-batch's graph alive at a time.
     """
     ### BEGIN SOLUTION
     optimizer.zero_grad()
@@ -313,9 +343,9 @@ def accumulate_on_ranks(model, micro_batches, criterion, optimizer):
 # nothing, which lets one loop serve both cases.
 
 # %% [markdown]
-# ### Exercise 3: one metric from uneven ranks
+# ### Exercise 4: one metric from uneven ranks
 #
-# Hard, 8 minutes. A validation set seldom divides evenly.
+# Harder, 8 minutes. A validation set seldom divides evenly.
 
 
 # %% exercise="evaluate_on_ranks"
@@ -347,33 +377,6 @@ def evaluate_on_ranks(model, loader, criterion):
 # the rank with the most batches would wait for peers that have left.
 
 # %% [markdown]
-# ### Exercise 4: save once
-#
-# Easy, 3 minutes.
-
-
-# %% exercise="save_on_rank_zero"
-def save_on_rank_zero(path, model):
-    """Save the DDP `model` so that a plain model can do `load_state_dict(torch.load(path))`.
-
-    `path` may hold an older checkpoint. Only rank 0 writes, and no rank returns before it has finished.
-    """
-    ### BEGIN SOLUTION
-    if dist.get_rank() == 0:
-        torch.save(model.module.state_dict(), path)
-    dist.barrier()
-    ### END SOLUTION
-
-
-# %% [markdown] final_hint="save_on_rank_zero"
-# Under `if dist.get_rank() == 0:`, save `model.module.state_dict()`. Then call `dist.barrier()`, outside
-# the `if`.
-
-# %% [markdown] explanation="save_on_rank_zero"
-# One writer is enough, because all ranks hold the same weights. The barrier lets any rank open the file on
-# the next line. It stands outside the `if`, since a barrier that only rank 0 calls never ends.
-
-# %% [markdown]
 # ## A script to take with you
 #
 # Outside a notebook, `torchrun` does what `launch` did. It starts your script once for each rank, and tells
@@ -401,7 +404,8 @@ def train(device):
     train_set = TensorDataset(x[:1280], y[:1280])
     sampler = DistributedSampler(train_set)
     loader = DataLoader(train_set, batch_size=32, sampler=sampler)
-    held_x, held_y = x[1280 + rank :: world_size].to(device), y[1280 + rank :: world_size].to(device)
+    own_rows = slice(1280 + rank, None, world_size)
+    validation_x, validation_y = x[own_rows].to(device), y[own_rows].to(device)
 
     torch.manual_seed(rank)  # DDP copies rank 0's weights; dropout, if you add it, should differ by rank
     model = DistributedDataParallel(nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).to(device))
@@ -418,11 +422,11 @@ def train(device):
 
         model.eval()
         with torch.no_grad():
-            correct = (model.module(held_x).argmax(dim=1) == held_y).sum()
-        totals = torch.stack([correct, torch.tensor(len(held_y), device=device)])
+            correct = (model.module(validation_x).argmax(dim=1) == validation_y).sum()
+        totals = torch.stack([correct, torch.tensor(len(validation_y), device=device)])
         dist.all_reduce(totals)
         if rank == 0:
-            print(f"epoch {epoch}: {totals[0].item()} of {totals[1].item()} held-back digits right")
+            print(f"epoch {epoch}: {totals[0].item()} of {totals[1].item()} validation digits right")
 
     if rank == 0:
         torch.save(model.module.state_dict(), "digits.pt")

@@ -78,9 +78,8 @@ figures.who_meets_which(without, with_it, samples=16)
 # In both, each sample is met exactly once in an epoch, which is why nothing looks amiss.
 
 # %% tags=["claims"]
-assert all(order == orders[0] for orders in without for order in orders) and without[0][0] != sorted(
-    without[0][0]
-)
+assert all(order == orders[0] for orders in without for order in orders)
+assert without[0][0] != sorted(without[0][0])
 assert len({tuple(order) for order in with_it[0]}) == 6
 for first, second in (without, with_it):
     assert all(sorted(a + b) == list(range(16)) for a, b in zip(first, second, strict=True))
@@ -90,7 +89,7 @@ for first, second in (without, with_it):
 # last batch.
 
 # %%
-(train_x, train_y), (held_x, held_y) = load_digits()
+(train_x, train_y), (validation_x, validation_y) = load_digits()
 
 
 def run(set_epoch):
@@ -111,7 +110,7 @@ def run(set_epoch):
             optimizer.step()
             orders[-1] += numbers.tolist()
     with torch.no_grad():
-        right = model(held_x.to(rank_device())).argmax(dim=1).cpu() == held_y
+        right = model(validation_x.to(rank_device())).argmax(dim=1).cpu() == validation_y
     return orders, right.float().mean().item()
 
 
@@ -193,9 +192,8 @@ print("by hand:    ", by_hand(10, 4, rank=3, seed=0, epoch=2))
 print("the sampler:", deal(10, 4, set_epoch=True, drop_last=False)[3][2])
 
 # %% tags=["claims"]
-assert [[by_hand(10, 4, rank, 0, epoch) for epoch in range(6)] for rank in range(4)] == deal(
-    10, 4, True, False
-)
+for rank, orders in enumerate(deal(10, 4, True, False)):
+    assert orders == [by_hand(10, 4, rank, 0, epoch) for epoch in range(6)]
 
 # %% [markdown]
 # Three things follow.
@@ -212,10 +210,9 @@ assert [[by_hand(10, 4, rank, 0, epoch) for epoch in range(6)] for rank in range
 
 # %%
 def errors_counted(ranks):
-    shares = [
-        DistributedSampler(held_x, num_replicas=ranks, rank=rank, shuffle=False) for rank in range(ranks)
-    ]
-    numbers = [number for share in shares for number in share]
+    numbers = []
+    for rank in range(ranks):
+        numbers += DistributedSampler(validation_x, num_replicas=ranks, rank=rank, shuffle=False)
     return numbers.count(0), len(numbers)
 
 
@@ -233,7 +230,7 @@ assert [errors_counted(ranks) for ranks in (1, 2, 8, 64)] == [(1, 517), (2, 518)
 #
 # ### Exercise 1: a loader for one rank
 #
-# Easy, 3 minutes.
+# Easy, 3 minutes. Here `batch_size` is the size of one rank's batches.
 
 
 # %% exercise="make_rank_loader"
@@ -301,7 +298,7 @@ def train_epochs_on_ranks(model, loader, criterion, optimizer, epochs):
 # %% [markdown]
 # ### Exercise 3: every prediction, once
 #
-# Hard, 10 minutes. You need one more collective. `all_gather` fills a list with every rank's tensor, and all
+# Harder, 10 minutes. You need one more collective. `all_gather` fills a list with every rank's tensor, and all
 # of them must have one shape:
 #
 # ```python
@@ -316,7 +313,7 @@ def predict_on_ranks(model, dataset, batch_size):
 
     `model` is a plain module, equal on all ranks. Each rank runs it on about its share of the samples, in
     batches of at most `batch_size`, in evaluation mode and with no graph. The number of ranks need not divide
-    the number of samples.
+    the number of samples, but is not larger.
     """
     ### BEGIN SOLUTION
     loader = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, shuffle=False))
@@ -385,8 +382,10 @@ assert list(in_order) == [0, 2, 4, 6, 8]
 #         ...
 # ```
 #
-# For an exact evaluation, cut the padding off, or give rank `r` the samples `r::world_size` and all-reduce a
-# sum and a count.
+# - Call `set_epoch` on every rank, before the loop over the loader, with the epoch's number in the whole run.
+# - To test it, compare the first batch of two epochs. A metric will not show the mistake.
+# - For an exact evaluation, cut the padding off, or give rank `r` the samples `r::world_size` and all-reduce a
+#   sum and a count.
 #
 # In PyTorch's documentation:
 # [DistributedSampler](https://docs.pytorch.org/docs/stable/data.html#torch.utils.data.distributed.DistributedSampler) and

@@ -51,8 +51,8 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 #
 # - **ZeRO**, here `ZeroRedundancyOptimizer`, keeps DDP, and makes each rank the optimizer for some of the
 #   parameters only.
-# - **FSDP2**, the function `fully_shard`, shards the parameters and the gradients too. Each call makes one
-#   *unit*. Its *mesh* names the ranks to shard over, and the type of their devices.
+# - **FSDP2**, the function `fully_shard`, shards the parameters, frozen or not, and the gradients too. Each
+#   call makes one *unit*. Its *mesh* names the ranks to shard over, and the type of their devices.
 #
 # The last of the four set-ups below is the mistake from the opening.
 
@@ -164,10 +164,9 @@ assert launch(curve, "ddp", True, device=device)[0][-1] < 1
 parameters = measured[2]["ddp"][0] // 4
 for ranks, found in measured.items():
     for strategy in ("ddp", "zero", "fsdp"):
-        estimated = figures.estimate(strategy, parameters, blocks=6, ranks=ranks)[3]
-        print(
-            f"{ranks} ranks, {strategy:<5} estimated {estimated / 1e6:5.1f} MB, measured {found[strategy][3] / 1e6:5.1f} MB"
-        )
+        estimated = figures.estimate(strategy, parameters, blocks=6, ranks=ranks)[3] / 1e6
+        peak = found[strategy][3] / 1e6
+        print(f"{ranks} ranks, {strategy:<5} estimated {estimated:5.1f} MB, measured {peak:5.1f} MB")
 
 # %% tags=["claims"]
 for ranks, found in measured.items():
@@ -198,12 +197,9 @@ explore(
 # no strategy here divides them. Lesson 15 deals with those.
 
 # %% tags=["claims"]
-few, many = (
-    {s: figures.estimate(s, 7e9, 32, ranks)[3] for s in ("ddp", "zero", "fsdp")} for ranks in (2, 256)
-)
-assert (
-    few["ddp"] == many["ddp"] and 12 * 7e9 < many["zero"] < few["zero"] and many["fsdp"] < 1.2 * 4 * 28e9 / 32
-)
+few, many = ({s: figures.estimate(s, 7e9, 32, ranks)[3] for s in strategies[:3]} for ranks in (2, 256))
+assert few["ddp"] == many["ddp"] and 12 * 7e9 < many["zero"] < few["zero"]
+assert many["fsdp"] < 1.2 * 4 * 28e9 / 32
 
 # %% [markdown]
 # ## Why
@@ -212,7 +208,7 @@ assert (
 # strategies give up copies, and pay in communication.
 #
 # | | Divided among the ranks | Sent in each step | Choose it when |
-# |---|---|---|---|
+# |:--|:--|:--|:--|
 # | DDP | Nothing | Gradients, all-reduced | Everything fits |
 # | ZeRO | Optimizer state | The same, and each rank broadcasts the parameters that it has updated | Parameters and gradients fit, but the optimizer's state does not |
 # | FSDP2 | Parameters, gradients and optimizer state | Each unit's parameters, gathered for forward and again for backward; then its gradients | Even those do not fit |
@@ -220,6 +216,11 @@ assert (
 # Just before a unit runs, FSDP2 gathers its parameters from all ranks, and afterwards it frees them again.
 # In the backward pass it averages the unit's gradient, and leaves each rank only its own slice. That collective is
 # called *reduce-scatter*.
+#
+# A call of `fully_shard` takes all the parameters below its module that are not yet in a unit. So the blocks
+# come first, and the whole model last. A unit that lies in no other is a *root*. By default it keeps its
+# parameters from the forward pass until the backward pass, which normally needs them next. Without the call on
+# the whole model, every block is a root, and all of them end up whole at once.
 #
 # ### A checkpoint in shards
 #
@@ -239,9 +240,7 @@ def save_or_load(folder, saving):
         dcp.load(state, checkpoint_id=folder)  # fills the tensors in `state`, and returns nothing
         model.load_state_dict(state)
     weight = model[0].weight
-    print(
-        f"a weight of shape {tuple(weight.shape)}, of which this rank holds {tuple(weight.to_local().shape)}"
-    )
+    print(f"a weight of shape {tuple(weight.shape)}; this rank holds {tuple(weight.to_local().shape)}")
     return weight.full_tensor().detach().cpu()  # a collective
 
 
@@ -254,6 +253,18 @@ print("the same weight:", torch.equal(saved, loaded))
 
 # %% tags=["claims"]
 assert torch.equal(saved, loaded) and sum(name.endswith(".distcp") for name in files) == 2
+
+
+def whole_after_forward(with_root):
+    model, mesh = new_model(width=8, depth=2), init_device_mesh("cpu", (2,))
+    for unit in [*model[1:-1], model] if with_root else model[1:-1]:
+        fully_shard(unit, mesh=mesh)
+    model(train_x[:2])
+    return [not hasattr(layer.weight, "to_local") for layer in (model[0], model[1][0], model[2][0])]
+
+
+assert launch(whole_after_forward, True)[0] == [True, False, False]
+assert launch(whole_after_forward, False)[0] == [True, True, True]
 
 # %% [markdown]
 # ## Exercises
@@ -323,7 +334,7 @@ def shard_model(model, mesh, make_optimizer):
 # %% [markdown]
 # ### Exercise 3: resume from shards
 #
-# Hard, 10 minutes. A run needs its optimizer too, and here `dcp` has a trap. It loads only the entries that
+# Harder, 10 minutes. A run needs its optimizer too, and here `dcp` has a trap. It loads only the entries that
 # the dictionary already has, and a new optimizer has no state yet. Two functions bridge that:
 #
 # - `get_state_dict(model, optimizer)` returns a pair: the model's state and the optimizer's. It creates

@@ -21,14 +21,20 @@ from autograder.grading.problems import (
     binary_classifier,
     classifier,
     join,
+    mix_modes,
     problems,
     regressor,
     uneven_sizes,
 )
 from autograder.grading.ranks import TIME_LIMIT, Audit, audited, from_every_rank, on_ranks
-from autograder.grading.replicas import compare_notes, expect_plain_evaluation, expect_updates_of_one_process
+from autograder.grading.replicas import (
+    PLAIN_EVALUATION,
+    audit_evaluation,
+    compare_notes,
+    expect_updates_of_one_process,
+)
 from autograder.probes.collectives import Collective, before_collectives, watch_collectives
-from autograder.probes.loop import Forward, flat_weights, only, watch_loop
+from autograder.probes.loop import flat_weights, watch_loop
 from autograder.rules.modes import eval_in_train_mode
 
 LESSON = "19_ddp"
@@ -50,6 +56,8 @@ def from_equal_weights(trial: Trial, audit: Audit) -> None:
     cases = [(problem, deal(problem, uneven_sizes(trial, 3))) for problem in problems(trial, batchnorm=False)]
     for number, (problem, shares) in enumerate(cases):
         model, start = problem.model.train(number % 2 == 0), flat_weights(problem.model)
+        if number == 2:
+            mix_modes(model, training=True)
         with watch_loop(model, problem.optimizer) as events:
             own = [share[dist.get_rank()] for share in shares]
             trial.answer(model, own, problem.criterion, problem.optimizer)
@@ -101,6 +109,94 @@ TRAIN_ON_RANKS = Exercise(
 )
 
 
+# save_on_rank_zero
+
+LOADS_PLAINLY = "the file loads into a plain model"
+ONE_WRITER = "only rank 0 writes"
+ALL_WAIT = "no rank returns before the file is written"
+
+
+def expect_plain_state(path: Path, model: nn.Module) -> None:
+    try:
+        saved: Any = torch.load(path, weights_only=True)
+    except Exception:
+        raise Failure(
+            "wrong-type", "The file does not open with `torch.load(path, weights_only=True)`."
+        ) from None
+    if not isinstance(saved, dict):
+        raise Failure("wrong-type", f"The file should hold a state dict, but holds {kind_of(saved)}.")
+    state = model.state_dict()
+    if set(saved) == {f"module.{key}" for key in state}:
+        raise Failure(
+            "wrapper-saved", f"The file's first key is `{next(iter(saved))}`, not `{next(iter(state))}`."
+        )
+    for key, value in state.items():
+        if not isinstance(saved.get(key), torch.Tensor) or not torch.equal(saved[key].cpu(), value.cpu()):
+            raise Failure(None, f"The file does not hold the model's `{key}` under that key.")
+    if extra := set(saved) - set(state):
+        raise Failure(None, f"The file has the key `{min(map(str, extra))}`, which the model does not know.")
+
+
+def holds_peers(collective: Collective) -> bool:
+    """Whether the other ranks have to wait until this rank has made the call."""
+    if collective.name in ("broadcast", "scatter"):
+        return collective.root == dist.get_rank()
+    return collective.name not in ("fence", "reduce", "gather", "recv")
+
+
+def saving(trial: Trial, audit: Audit) -> None:
+    """Each rank has a file of its own, as on machines with their own disks. That shows who writes."""
+    model, rank = classifier(trial).model, dist.get_rank()
+    older = {key: value + 1 for key, value in model.state_dict().items()}
+    wrapped = DistributedDataParallel(model)
+    with tempfile.TemporaryDirectory() as folder:
+        path, met_with = Path(folder) / "model.pt", set[bytes]()
+        torch.save(older, path)
+        before = path.read_bytes()
+
+        def written() -> bool:
+            return path.is_file() and path.read_bytes() != before
+
+        def note(collective: Collective) -> None:
+            if written() and holds_peers(collective):
+                met_with.add(path.read_bytes())
+
+        with before_collectives(note):
+            trial.answer(path, wrapped)
+        writers = [number for number, wrote in enumerate(from_every_rank(written())) if wrote]
+        awaited = written() and path.read_bytes() in met_with
+        with audit.of(LOADS_PLAINLY):
+            if not writers:
+                raise Failure(None, "After the call, `path` still holds the older checkpoint.")
+            if rank == writers[0]:
+                expect_plain_state(path, model)
+    with audit.of(ONE_WRITER):
+        if not writers:
+            raise Undecided("This needs a file first.")
+        if writers != [0]:
+            raise Failure("every-rank-saves", f"The ranks that wrote: {', '.join(map(str, writers))}.")
+    with audit.of(ALL_WAIT):
+        if not writers:
+            raise Undecided("This needs a file first.")
+        if rank in writers and not awaited:
+            raise Failure("save-not-awaited", f"After writing, rank {rank} never met the other ranks again.")
+
+
+SAVING = on_ranks(3, saving)
+
+SAVE_ON_RANK_ZERO = Exercise(
+    "save_on_rank_zero",
+    LESSON,
+    ("save_on_rank_zero(path, model)",),
+    (audited(LOADS_PLAINLY, SAVING), audited(ONE_WRITER, SAVING), audited(ALL_WAIT, SAVING)),
+    hints=(
+        "Three questions: whose state dict, on which rank, and what do the other ranks do meanwhile?",
+        "`dist.barrier()` returns once every rank has called it, so every rank has to call it.",
+    ),
+    time_limit=TIME_LIMIT,
+)
+
+
 # accumulate_on_ranks
 
 WINDOWS_MATCH = "each update is that of one batch of all the ranks' micro-batches"
@@ -141,7 +237,7 @@ def in_windows(trial: Trial, audit: Audit) -> None:
         shares = [[join(batches) for batches in zip(*window, strict=True)] for window in windows]
         replica = compare_notes(problem, start, shares, events)
         with audit.of(WINDOWS_MATCH):
-            expect_updates_of_one_process(replica, [len(window) for window in windows])
+            expect_updates_of_one_process(replica, [list(map(join, window)) for window in windows])
         with audit.of(ONE_GRAPH):
             expect_one_graph_at_a_time(events, own)
 
@@ -168,7 +264,6 @@ ACCUMULATE_ON_RANKS = Exercise(
 
 # evaluate_on_ranks
 
-PLAIN_EVALUATION = "the model runs in evaluation mode, and builds no graph"
 UNEVEN_SHARES = "every rank returns the mean over all samples, when the shares differ in size"
 UNEVEN_COUNTS = "the ranks may have different numbers of batches, or none"
 
@@ -203,10 +298,17 @@ def metric_suspects(by_rank: Sequence[Scores], got: float) -> Iterator[Suspect]:
         per_sample(list(zip(batch_means, sizes, strict=True))),
     ):
         yield "mean-of-means", value, f"{seen} gives short and full batches the same weight."
+    total, last_batches = mean * sum(sizes), [scores[-1] for scores in by_rank if scores]
+    overwritten = sum(mean * size for mean, size in last_batches) / sum(sizes)
+    yield "total-overwritten", overwritten, f"{seen} has only each rank's last batch in its total."
     for value, how in (
+        (total, "is the sum over all samples"),
+        (total / (sum(sizes) + sizes.count(0)), "counts a rank with no samples as one sample"),
+        (total / len(pooled), "divides the sum over all samples by the number of batches"),
+        (total / sum(size for _, size in last_batches), "counts only the samples of each rank's last batch"),
         (sum(means), "is the sum of the ranks' means"),
-        (mean * sum(sizes) / max(1, sizes[rank]), "divides all ranks' total by one rank's count"),
-        (mean * sum(sizes) / max(1, sizes[rank]) / ranks, "takes every rank to have this rank's count"),
+        (total / max(1, sizes[rank]), "divides all ranks' total by one rank's count"),
+        (total / max(1, sizes[rank]) / ranks, "takes every rank to have this rank's count"),
         (mean / ranks, "is divided by the number of ranks as well"),
         (per_batch(pooled) * len(pooled) / sum(sizes), "divides a sum of means by the number of samples"),
     ):
@@ -222,21 +324,23 @@ def evaluate_shares(
         with torch.no_grad():
             by_rank = [[(problem.criterion(twin(x), y).item(), len(x)) for x, y in share] for share in shares]
         loader = Loader(own) if own else DataLoader(TensorDataset(torch.empty(0), torch.empty(0)))
-        with watch_loop(problem.model) as events:
-            returned = trial.answer(problem.model, loader, problem.criterion)
-        with audit.of(PLAIN_EVALUATION):
-            expect_plain_evaluation(events)
+        returned, events = audit_evaluation(trial, audit, problem.model, loader, problem.criterion)
         with audit.of(demand):
-            got = expect_float(returned, f"The result on rank {dist.get_rank()}")
-            forbid(eval_in_train_mode(only(Forward, events)))
-            mean = per_sample([score for scores in by_rank for score in scores])
             what = f"The result on rank {dist.get_rank()}"
+            got = expect_float(returned, what)
+            forbid(eval_in_train_mode(events))
+            mean = per_sample([score for scores in by_rank for score in scores])
             expect_close(got, mean, what, metric_suspects(by_rank, got), tolerance=1e-5)
+
+
+def large_share(trial: Trial) -> list[int]:
+    """So many samples that no rank's count times the world size comes near the sum of all counts."""
+    return [*(size + 13 for size in uneven_sizes(trial, 3)[:2]), 2]
 
 
 def uneven_shares(trial: Trial, audit: Audit) -> None:
     plans = [
-        (problem, [[size + 11 for size in uneven_sizes(trial, 3)[:2]] + [2], uneven_sizes(trial, 3)])
+        (problem, [large_share(trial), uneven_sizes(trial, 3)])
         for problem in (regressor(trial), classifier(trial), binary_classifier(trial))
     ]
     evaluate_shares(trial, audit, UNEVEN_SHARES, plans)
@@ -245,7 +349,7 @@ def uneven_shares(trial: Trial, audit: Audit) -> None:
 def uneven_counts(trial: Trial, audit: Audit) -> None:
     plans = [
         (regressor(trial), [uneven_sizes(trial, 2), uneven_sizes(trial, 4), [5]]),
-        (classifier(trial), [uneven_sizes(trial, 3), [], uneven_sizes(trial, 2)]),
+        (classifier(trial), [large_share(trial), [], uneven_sizes(trial, 2)]),
     ]
     evaluate_shares(trial, audit, UNEVEN_COUNTS, plans)
 
@@ -269,84 +373,4 @@ EVALUATE_ON_RANKS = Exercise(
     time_limit=TIME_LIMIT,
 )
 
-
-# save_on_rank_zero
-
-LOADS_PLAINLY = "the file loads into a plain model"
-ONE_WRITER = "only rank 0 writes"
-ALL_WAIT = "no rank returns before the file is written"
-
-
-def expect_plain_state(path: Path, model: nn.Module) -> None:
-    try:
-        saved: Any = torch.load(path, weights_only=True)
-    except Exception:
-        raise Failure(
-            "wrong-type", "The file does not open with `torch.load(path, weights_only=True)`."
-        ) from None
-    if not isinstance(saved, dict):
-        raise Failure("wrong-type", f"The file should hold a state dict, but holds {kind_of(saved)}.")
-    state = model.state_dict()
-    if set(saved) == {f"module.{key}" for key in state}:
-        raise Failure(
-            "wrapper-saved", f"The file's first key is `{next(iter(saved))}`, not `{next(iter(state))}`."
-        )
-    for key, value in state.items():
-        if not isinstance(saved.get(key), torch.Tensor) or not torch.equal(saved[key].cpu(), value.cpu()):
-            raise Failure(None, f"The file does not hold the model's `{key}` under that key.")
-    if extra := set(saved) - set(state):
-        raise Failure(None, f"The file has the key `{min(map(str, extra))}`, which the model does not know.")
-
-
-def saving(trial: Trial, audit: Audit) -> None:
-    """Each rank has a file of its own, as on machines with their own disks. That shows who writes."""
-    model, rank = classifier(trial).model, dist.get_rank()
-    older = {key: value + 1 for key, value in model.state_dict().items()}
-    wrapped = DistributedDataParallel(model)
-    with tempfile.TemporaryDirectory() as folder:
-        path, meetings = Path(folder) / "model.pt", []
-        torch.save(older, path)
-        before = path.read_bytes()
-
-        def written() -> bool:
-            return path.is_file() and path.read_bytes() != before
-
-        def note(collective: Collective) -> None:
-            if written() and collective.name not in ("fence", "reduce", "gather", "recv"):  # none holds peers
-                meetings.append(collective)
-
-        with before_collectives(note):
-            trial.answer(path, wrapped)
-        writers = [number for number, wrote in enumerate(from_every_rank(written())) if wrote]
-        with audit.of(LOADS_PLAINLY):
-            if not writers:
-                raise Failure(None, "After the call, `path` still holds the older checkpoint.")
-            if rank == writers[0]:
-                expect_plain_state(path, model)
-    with audit.of(ONE_WRITER):
-        if not writers:
-            raise Undecided("This needs a file first.")
-        if writers != [0]:
-            raise Failure("every-rank-saves", f"The ranks that wrote: {', '.join(map(str, writers))}.")
-    with audit.of(ALL_WAIT):
-        if not writers:
-            raise Undecided("This needs a file first.")
-        if rank in writers and not meetings:
-            raise Failure("save-not-awaited", f"After writing, rank {rank} never met the other ranks again.")
-
-
-SAVING = on_ranks(3, saving)
-
-SAVE_ON_RANK_ZERO = Exercise(
-    "save_on_rank_zero",
-    LESSON,
-    ("save_on_rank_zero(path, model)",),
-    (audited(LOADS_PLAINLY, SAVING), audited(ONE_WRITER, SAVING), audited(ALL_WAIT, SAVING)),
-    hints=(
-        "Three questions: whose state dict, on which rank, and what do the other ranks do meanwhile?",
-        "`dist.barrier()` returns once every rank has called it, so every rank has to call it.",
-    ),
-    time_limit=TIME_LIMIT,
-)
-
-EXERCISES = (TRAIN_ON_RANKS, ACCUMULATE_ON_RANKS, EVALUATE_ON_RANKS, SAVE_ON_RANK_ZERO)
+EXERCISES = (TRAIN_ON_RANKS, SAVE_ON_RANK_ZERO, ACCUMULATE_ON_RANKS, EVALUATE_ON_RANKS)

@@ -12,11 +12,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from autograder.grading.compare import close, expect_close, expect_tensor, kind_of
-from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, forbid
-from autograder.grading.problems import Problem, classifier, image_classifier, regressor
+from autograder.grading.evaluation import expect_forward_pass
+from autograder.grading.exercise import Exercise, Failure, Trial, forbid
+from autograder.grading.problems import Problem, classifier, image_classifier, mix_modes, regressor
 from autograder.grading.ranks import TIME_LIMIT, Audit, audited, from_every_rank, on_ranks
-from autograder.grading.replicas import compare_notes, expect_plain_evaluation, expect_updates_of_one_process
+from autograder.grading.replicas import (
+    PLAIN_EVALUATION,
+    audit_evaluation,
+    compare_notes,
+    expect_updates_of_one_process,
+)
 from autograder.probes.loop import Forward, flat_weights, only, watch_loop
+from autograder.rules.epochs import missing_set_epoch
 from autograder.rules.modes import eval_in_train_mode
 
 LESSON = "20_set_epoch"
@@ -88,7 +95,9 @@ def dealing(trial: Trial, audit: Audit) -> None:
             if first != repeated:
                 raise Failure(None, "Two loaders with the same seed gave different orders.")
             if first == reseeded:
-                raise Failure(None, f"The seeds {seed} and {seed + 50} gave the same order.")
+                raise Failure(
+                    "sampler-seed-ignored", f"The seeds {seed} and {seed + 50} gave the same order."
+                )
 
 
 DEALING = on_ranks(3, dealing)
@@ -144,7 +153,10 @@ def audit_orders(audit: Audit, seen: Sequence[int], orders: list[list[int]], epo
                 raise Failure(
                     None, f"In {len(epochs)} epochs of {share} samples, rank {rank} trained on {len(seen)}."
                 )
-            if any(got.count(order) > 1 for order in got):
+            distinct = len(set(map(tuple, got)))
+            if finding := missing_set_epoch(len(got), distinct):
+                raise Failure(finding.mistake, f"{finding.evidence} {evidence}")
+            if distinct < len(got):  # a call that comes too late repeats one order, which the rule cannot see
                 raise Failure("missing-set-epoch", evidence)
             if demand == OWN_ORDERS and got != [orders[epoch] for epoch in epochs]:
                 raise Failure(None if "?" in numbers else "wrong-sampler-epoch", evidence)
@@ -159,7 +171,7 @@ def through_epochs(trial: Trial, audit: Audit) -> None:
     for problem, epochs, (x, y) in cases:
         dataset, seed, start = TensorDataset(x, y), trial.rng.randint(0, 999), flat_weights(problem.model)
         loader = DataLoader(dataset, batch_size=6, sampler=DistributedSampler(dataset, seed=seed))
-        model = DistributedDataParallel(problem.model).train(epochs.start > 0)
+        model = mix_modes(DistributedDataParallel(problem.model), training=True)
         with watch_loop(problem.model, problem.optimizer) as events:
             trial.answer(model, loader, problem.criterion, problem.optimizer, epochs)
         batches = samples_seen([each for each in only(Forward, events) if each.backpropagated], x)
@@ -193,7 +205,6 @@ TRAIN_EPOCHS_ON_RANKS = Exercise(
 
 # predict_on_ranks
 
-PLAIN_EVALUATION = "the model runs in evaluation mode, and builds no graph"
 OWN_SHARE = "each rank runs the model on its own share, in batches of the given size"
 IN_ORDER = "every rank returns all outputs in the dataset's order"
 EACH_ONCE = "each sample comes once, when the ranks do not divide the dataset"
@@ -206,7 +217,7 @@ def expect_all_outputs(returned: Any, expected: Tensor, batch_size: int) -> None
         nearest = (got[:, None] - expected).norm(dim=2).argmin(dim=1)
         if close(got, expected[nearest]):  # each row is some sample's output: only the choice can be wrong
             distinct, seen = len(nearest.unique()), f"{what} has {len(got)} rows for {samples} samples"
-            if len(got) == math.ceil(samples / ranks) * ranks > samples == distinct:
+            if samples == distinct < len(got) < samples + ranks:
                 raise Failure("sampler-padding-kept", f"{seen}, with {len(got) - samples} of them twice.")
             if len(got) < samples // ranks + max(ranks, batch_size):
                 raise Failure("result-not-combined", f"{seen}.")
@@ -221,8 +232,6 @@ def expect_all_outputs(returned: Any, expected: Tensor, batch_size: int) -> None
 
 
 def expect_own_share(passes: Sequence[Forward], samples: int, batch_size: int) -> None:
-    if not passes:
-        raise Undecided("This needs a forward pass first.")
     sizes, rank, ranks = [len(forward.inputs) for forward in passes], dist.get_rank(), dist.get_world_size()
     if sum(sizes) > samples // ranks + ranks + batch_size:  # room for dealing out whole batches
         raise Failure(
@@ -240,12 +249,9 @@ def gather_outputs(trial: Trial, audit: Audit, demand: str, plans: Sequence[tupl
     ]
     for problem, (x, y) in cases:
         batch_size = trial.rng.randint(3, 5)
-        with watch_loop(problem.model) as events:
-            returned = trial.answer(problem.model, TensorDataset(x, y), batch_size)
-        with audit.of(PLAIN_EVALUATION):
-            expect_plain_evaluation(events)
+        returned, events = audit_evaluation(trial, audit, problem.model, TensorDataset(x, y), batch_size)
         with audit.of(OWN_SHARE):
-            expect_own_share(only(Forward, events), len(x), batch_size)
+            expect_own_share(expect_forward_pass(events), len(x), batch_size)
         with audit.of(demand), torch.no_grad():
             forbid(eval_in_train_mode(events))
             expect_all_outputs(returned, problem.twin.eval()(x).cpu(), batch_size)

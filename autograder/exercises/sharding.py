@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autograder.grading.compare import close, expect_close, kind_of
-from autograder.grading.exercise import Criterion, Exercise, Failure, Trial, Undecided
+from autograder.grading.exercise import Criterion, Exercise, Failure, Trial, Undecided, forbid
 from autograder.grading.problems import Batch, join
 from autograder.grading.ranks import (
     TIME_LIMIT,
@@ -29,6 +30,7 @@ from autograder.grading.ranks import (
 from autograder.probes.collectives import watch_collectives
 from autograder.probes.loop import flat_weights
 from autograder.probes.shards import is_sharded, local_part
+from autograder.rules.epochs import resumed_without_optimizer
 
 LESSON = "21_sharding"
 
@@ -61,6 +63,9 @@ def expect_part(
             f"{seen} That {'counts' if part else 'leaves out'} the frozen parameters.",
         ),
     ]
+    if divided and part == 0:
+        frozen_whole = (trainable / ranks + frozen) * size
+        suspects.append(("wrong-parts-sharded", frozen_whole, f"{seen} That keeps the frozen ones whole."))
     expect_close(got, expected, f"For {case}, the size of the {PARTS[part]}", suspects, tolerance=1e-9)
 
 
@@ -140,14 +145,15 @@ def whole_weights(model: nn.Module) -> Tensor:
 
 
 def new_mesh(trial: Trial) -> DeviceMesh:
-    return init_device_mesh(trial.device.type, (dist.get_world_size(),))
+    """Its name tells it from the mesh that `fully_shard` makes when it is given none."""
+    return init_device_mesh(trial.device.type, (dist.get_world_size(),), mesh_dim_names=("shards",))
 
 
 # shard_model
 
 UPDATES_MATCH = "the returned optimizer makes the updates of one process"
 FEW_BLOCKS_WHOLE = "at most two blocks are whole at a time"
-ALL_SHARDED = "every parameter is sharded"
+ALL_SHARDED = "every parameter is sharded over the mesh"
 
 
 def count_whole_blocks(model: Stack) -> list[int]:
@@ -169,6 +175,32 @@ def expect_own_parameters(optimizer: torch.optim.Optimizer, now: set[int], befor
         )
 
 
+def is_unit(module: nn.Module) -> bool:
+    from torch.distributed.fsdp import FSDPModule
+
+    return isinstance(module, FSDPModule)
+
+
+def set_up(trial: Trial, model: Stack, *more: object) -> torch.optim.Optimizer:
+    try:
+        optimizer = trial.answer(model, *more)
+    except Exception as error:
+        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if is_unit(model) and "fully_shard" in functions:  # PyTorch's own message gives no hint of this
+            evidence = "`fully_shard` failed on a part of the model, which was already sharded as a whole."
+            raise Failure("root-sharded-first", evidence) from None
+        raise
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise Failure("wrong-type", f"The result should be the optimizer, but is {kind_of(optimizer)}.")
+    return optimizer
+
+
+def expect_given_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
+    for name, parameter in model.named_parameters():
+        if getattr(parameter, "device_mesh", mesh) != mesh:
+            raise Failure("mesh-ignored", f"`{name}` is sharded over another mesh than the given one.")
+
+
 def sharding(trial: Trial, audit: Audit) -> None:
     model, rank = new_stack(trial, trial.rng.randint(4, 5)), dist.get_rank()
     twin, start, originals = copy.deepcopy(model), flat_weights(model).cpu(), list(model.parameters())
@@ -176,9 +208,10 @@ def sharding(trial: Trial, audit: Audit) -> None:
     make_optimizer = partial(torch.optim.SGD, lr=trial.rng.uniform(0.05, 0.1), momentum=0.9)
     reference, whole_blocks = make_optimizer(twin.parameters()), count_whole_blocks(model)
 
-    optimizer = trial.answer(model, new_mesh(trial), make_optimizer)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise Failure("wrong-type", f"The result should be the optimizer, but is {kind_of(optimizer)}.")
+    mesh = new_mesh(trial)
+    optimizer = set_up(trial, model, mesh, make_optimizer)
+    with audit.of(ALL_SHARDED):
+        expect_given_mesh(model, mesh)
     left_whole = [name for name, parameter in model.named_parameters() if not is_sharded(parameter)]
     with audit.of(UPDATES_MATCH):
         expect_own_parameters(optimizer, set(map(id, model.parameters())), set(map(id, originals)))
@@ -198,10 +231,12 @@ def sharding(trial: Trial, audit: Audit) -> None:
         expect_close(moved, flat_weights(twin).cpu() - start, "The change of the weights in two updates")
     with audit.of(FEW_BLOCKS_WHOLE):
         if max(whole_blocks) > 2:
-            raise Failure(
-                "whole-model-gathered",
-                f"In a forward pass, {max(whole_blocks)} of {len(model.blocks)} blocks were whole at once.",
-            )
+            seen = f"In a forward pass, {max(whole_blocks)} of {len(model.blocks)} blocks were whole at once."
+            if not is_unit(model):
+                seen += (
+                    " The model itself is no unit, so each unit is a root, and a root keeps its parameters."
+                )
+            raise Failure("whole-model-gathered", seen)
 
 
 SHARDING = on_ranks(2, sharding)
@@ -256,12 +291,13 @@ def local_weights(model: nn.Module) -> Tensor:
     return torch.cat([local_part(parameter).detach().flatten() for parameter in model.parameters()]).cpu()
 
 
-def expect_optimizer_restored(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    steps = [float(state.get("step", 0)) for state in optimizer.state.values()]
-    if max(steps, default=0) < 2:  # `get_state_dict` gives a new optimizer one empty step
-        raise Failure(
-            "checkpoint-without-optimizer", "After loading, Adam's state is that of a new optimizer."
-        )
+def remembers_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """Moments of zero, which `get_state_dict` gives a new Adam, are as good as none."""
+    moments = [state["exp_avg_sq"] for state in optimizer.state.values() if "exp_avg_sq" in state]
+    return any(local_part(moment).any() for moment in moments)
+
+
+def expect_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     if (got := float(optimizer.param_groups[0]["lr"])) != lr:
         raise Failure(
             "loaded-state-not-applied",
@@ -281,13 +317,14 @@ def resume(trial: Trial, audit: Audit, folder: Path, run: Unbroken, demands: tup
         if all(torch.equal(shard, shards[0]) for shard in shards):
             raise Failure("one-shard-saved", "After loading, all ranks hold the same shard of each weight.")
         expect_close(loaded, run.weights, "The vector of loaded weights", tolerance=0)
-    with audit.of(demands[1]):
-        if not close(loaded, run.weights):
-            raise Undecided("This needs the weights to come back first.")
-        expect_optimizer_restored(optimizer, run.lr)
+    had_state = remembers_gradients(optimizer)
     step(model, optimizer, (run.batch[0].to(trial.device), run.batch[1].to(trial.device)))
     update = whole_weights(model) - loaded
     with audit.of(demands[1]):
+        if not close(loaded, run.weights):
+            raise Undecided("This needs the weights to come back first.")
+        forbid(resumed_without_optimizer("Adam", had_state, remembers_gradients(optimizer)))
+        expect_learning_rate(optimizer, run.lr)
         expect_close(update, run.update, "The first update after loading", tolerance=1e-3)
 
 

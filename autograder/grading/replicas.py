@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from autograder.grading.accumulation import weighting_suspects
 from autograder.grading.compare import Suspect, close, describe_factor, expect_close, multiple
-from autograder.grading.exercise import Failure, Undecided, forbid
-from autograder.grading.problems import Batch, Problem, join
-from autograder.grading.ranks import from_every_rank
+from autograder.grading.evaluation import expect_forward_pass
+from autograder.grading.exercise import Failure, Trial, forbid
+from autograder.grading.problems import Batch, Problem, join, mix_modes
+from autograder.grading.ranks import Audit, from_every_rank
 from autograder.grading.updates import Run, Update, expect_one_step_each, expect_training_mode, wrong_updates
-from autograder.probes.loop import Event, Forward, only
+from autograder.probes.loop import Event, Forward, only, watch_loop
 from autograder.rules.graphs import unused_graph
 from autograder.rules.modes import eval_in_train_mode
+
+PLAIN_EVALUATION = "the model runs in evaluation mode, and builds no graph"
 
 
 @dataclass(frozen=True)
@@ -45,30 +50,47 @@ def _expect_agreement(replica: Replica, update: Update) -> None:
     )
 
 
-def _suspects(update: Update, micro_batches: int) -> Iterator[Suspect]:
+def _expect_whole_shares(replica: Replica) -> None:
+    rank = dist.get_rank()
+    given = sum(len(share[rank][0]) for share in replica.shares)
+    used = sum(len(forward.inputs) for forward in only(Forward, replica.run.events))
+    if used < given:
+        raise Failure(
+            "share-partly-used", f"Rank {rank} was given {given} samples, and its model saw {used}."
+        )
+
+
+def _suspects(problem: Problem, update: Update, window: Sequence[Batch]) -> Iterator[Suspect]:
     ranks, factor = dist.get_world_size(), multiple(update.step.gradient, update.gradient)
+    if len(window) not in (1, ranks):  # a factor that fits both counts could come from either
+        yield from weighting_suspects(problem, update.step.before, window)
     if factor is None:
         return
     seen = f"At update {update.number} the gradient {describe_factor(factor)}"
-    if micro_batches != ranks:  # otherwise the two causes cannot be told apart
+    if len(window) != ranks:
         yield "ranks-summed", update.gradient * ranks, f"{seen}: it is the sum over {ranks} ranks."
         yield "averaged-twice", update.gradient / ranks, f"{seen}, with {ranks} ranks."
-        yield "unscaled-accumulation", update.gradient * micro_batches, f"{seen}, with as many micro-batches."
     yield "gradient-scaled" if factor > 0 else "wrong-sign", update.step.gradient, f"{seen}."
 
 
-def expect_updates_of_one_process(replica: Replica, micro_batches: Sequence[int] = ()) -> None:
-    """`micro_batches` gives their number in each update, where there are several."""
-    expect_one_step_each(replica.run)
-    expect_training_mode(replica.run)
-    for update in wrong_updates(replica.run):
+def expect_updates_of_one_process(replica: Replica, windows: Sequence[Sequence[Batch]] = ()) -> None:
+    """`windows` has each update's micro-batches, joined over the ranks, where there are several."""
+    run = replica.run
+    expect_one_step_each(run)
+    expect_training_mode(run)
+    for update in wrong_updates(run):
         _expect_agreement(replica, update)
-        count = micro_batches[update.number - 1] if micro_batches else 1
-        what = f"With {replica.run.problem.name}, the gradient at update {update.number}"
-        expect_close(update.step.gradient, update.gradient, what, _suspects(update, count))
+        _expect_whole_shares(replica)
+        window = windows[update.number - 1] if windows else [run.batches[update.number - 1]]
+        what = f"With {run.problem.name}, the gradient at update {update.number}"
+        expect_close(update.step.gradient, update.gradient, what, _suspects(run.problem, update, window))
 
 
-def expect_plain_evaluation(events: Sequence[Event]) -> None:
-    if not only(Forward, events):
-        raise Undecided("This needs a forward pass first.")
-    forbid(eval_in_train_mode(events), unused_graph(events))
+def audit_evaluation(trial: Trial, audit: Audit, model: nn.Module, *more: object) -> tuple[Any, list[Event]]:
+    """Call the answer, and audit `PLAIN_EVALUATION`. Returns its result, and what the model did."""
+    with watch_loop(mix_modes(model, training=False)) as events:
+        returned = trial.answer(model, *more)
+    with audit.of(PLAIN_EVALUATION):
+        expect_forward_pass(events)
+        forbid(eval_in_train_mode(events), unused_graph(events))
+    return returned, events

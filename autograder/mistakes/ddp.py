@@ -56,7 +56,8 @@ MISTAKES = (
         "The ranks do not make the same collective calls",
         explanation="A collective ends only when every rank has called it, with tensors of the same size "
         "and dtype. A real job would hang here, or crash.",
-        look="Look for a collective under a condition, or in a loop, that differs from rank to rank.",
+        look="What differs from rank to rank: a condition or a loop round the collective, or the size or "
+        "dtype of the tensor that it gets?",
         remedy="Call the same collectives in the same order on every rank, outside loops over its own data.",
         lesson=LESSON,
         symptom="My job hangs with no error",
@@ -107,5 +108,14 @@ MISTAKES = (
         remedy="Save `model.module.state_dict()`.",
         lesson=LESSON,
         symptom="Loading fails with unexpected keys that start with 'module.'",
+    ),
+    Mistake(
+        "share-partly-used",
+        "A rank trains on only a part of its samples",
+        explanation="Each rank is given its own share, and no other rank has those samples. What it leaves "
+        "out is missing from the update.",
+        look="Do you slice batches that are already this rank's own, or does your loop skip one?",
+        remedy="Divide the data among the ranks once, and run every sample of the share through the model.",
+        lesson=LESSON,
     ),
 )

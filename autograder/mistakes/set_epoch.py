@@ -80,4 +80,14 @@ MISTAKES = (
         lesson=LESSON,
         symptom="Predictions gathered from several GPUs do not match their labels",
     ),
+    Mistake(
+        "sampler-seed-ignored",
+        "The seed does not reach the sampler",
+        explanation="A DistributedSampler shuffles with a generator of its own, from its own seed and the "
+        "epoch. Neither `torch.manual_seed` nor the loader's generator affects it.",
+        look="Which object decides the order, and what is it told of the seed?",
+        remedy="Pass `seed=seed` to the DistributedSampler.",
+        lesson=LESSON,
+        symptom="Runs with different seeds meet their batches in the same order",
+    ),
 )

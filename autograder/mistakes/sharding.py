@@ -81,4 +81,22 @@ MISTAKES = (
         remedy="Load into the result of `get_state_dict`, and pass that to `set_state_dict`.",
         lesson=LESSON,
     ),
+    Mistake(
+        "root-sharded-first",
+        "The whole model is sharded before its parts",
+        explanation="A call of `fully_shard` takes all the parameters below its module that are not yet in "
+        "a unit. After the call on the whole model, none are left for a block.",
+        look="In which order do your calls of `fully_shard` come?",
+        remedy="Call `fully_shard` on each block first, and on the whole model last.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "mesh-ignored",
+        "The model is not sharded over the given mesh",
+        explanation="Without a mesh, `fully_shard` takes all ranks, and a GPU if the machine has one. "
+        "The caller may have meant other ranks, or other devices.",
+        look="Does every call of `fully_shard` get the mesh?",
+        remedy="Pass `mesh=mesh` to each call of `fully_shard`.",
+        lesson=LESSON,
+    ),
 )

@@ -1,3 +1,4 @@
+import io
 import os
 from contextlib import nullcontext
 
@@ -6,7 +7,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from autograder.ranks import rank_device
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, unseen, wrong
 
 # train_on_ranks
 
@@ -111,6 +112,26 @@ def steps_on_rank_zero(model, batches, criterion, optimizer):
             optimizer.step()
 
 
+@right("train_on_ranks")
+def wraps_and_loops(model, batches, criterion, optimizer):
+    loop(DistributedDataParallel(model), batches, criterion, optimizer)
+
+
+@wrong("train_on_ranks", "share-partly-used", says="its model saw")
+def divides_its_own_batches_again(model, batches, criterion, optimizer):
+    rows = slice(dist.get_rank(), None, dist.get_world_size())
+    wraps_and_loops(model, [(x[rows], y[rows]) for x, y in batches], criterion, optimizer)
+
+
+@wrong("train_on_ranks", "train-in-eval-mode")
+def trusts_the_training_flag(model, batches, criterion, optimizer):
+    wrapped = DistributedDataParallel(model if model.training else model.train())
+    for x, y in batches:
+        optimizer.zero_grad()
+        criterion(wrapped(x), y).backward()
+        optimizer.step()
+
+
 # accumulate_on_ranks
 
 
@@ -186,6 +207,29 @@ def loses_the_division(model, micro_batches, criterion, optimizer):
 def joins_the_window(model, micro_batches, criterion, optimizer):
     joined = [tuple(map(torch.cat, zip(*micro_batches, strict=True)))]
     window(model, joined, criterion, optimizer, lambda index: False)
+
+
+@right("accumulate_on_ranks")
+def is_quiet_until_the_last(model, micro_batches, criterion, optimizer):
+    window(model, micro_batches, criterion, optimizer, lambda index: index < len(micro_batches) - 1)
+
+
+@right("accumulate_on_ranks")
+def clears_after_the_step(model, micro_batches, criterion, optimizer):
+    for index, (x, y) in enumerate(micro_batches):
+        with model.no_sync() if index < len(micro_batches) - 1 else nullcontext():
+            (criterion(model(x), y) / len(micro_batches)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@wrong("accumulate_on_ranks", "accumulation-cleared")
+def clears_for_each_micro_batch(model, micro_batches, criterion, optimizer):
+    for index, (x, y) in enumerate(micro_batches):
+        optimizer.zero_grad()
+        with model.no_sync() if index < len(micro_batches) - 1 else nullcontext():
+            (criterion(model(x), y) / len(micro_batches)).backward()
+    optimizer.step()
 
 
 # evaluate_on_ranks
@@ -278,6 +322,37 @@ def stays_in_training_mode(model, loader, criterion):
     return added(total) / added(len(loader.dataset))
 
 
+@right("evaluate_on_ranks")
+def sums_in_float64(model, loader, criterion):
+    model.eval()
+    totals = torch.zeros(2, dtype=torch.float64, device=rank_device())
+    with torch.no_grad():
+        for x, y in loader:
+            totals[0] += criterion(model(x), y) * len(x)
+            totals[1] += len(x)
+    dist.all_reduce(totals)
+    return (totals[0] / totals[1]).item()
+
+
+@wrong("evaluate_on_ranks", "wrong-denominator", says="a rank with no samples")
+def clamps_its_own_count(model, loader, criterion):
+    total, count = sums(model, loader, criterion)
+    return added(total) / added(max(count, 1))
+
+
+@wrong("evaluate_on_ranks", "total-overwritten")
+def assigns_the_total(model, loader, criterion):
+    total = 0.0
+    for mean, size in scores(model, loader, criterion):
+        total = mean * size
+    return added(total) / added(len(loader.dataset))
+
+
+@wrong("evaluate_on_ranks", "eval-in-train-mode")
+def trusts_the_evaluation_flag(model, loader, criterion):
+    return stays_in_training_mode(model.eval() if model.training else model, loader, criterion)
+
+
 # save_on_rank_zero
 
 
@@ -348,3 +423,56 @@ def pickles_the_module(path, model):
     if dist.get_rank() == 0:
         torch.save(model.module, path)
     dist.barrier()
+
+
+@right("save_on_rank_zero")
+def saves_and_waits(path, model):
+    has_no_barrier(path, model)
+    dist.barrier()
+
+
+@wrong("save_on_rank_zero", "save-not-awaited")
+def listens_to_another_rank(path, model):
+    has_no_barrier(path, model)
+    dist.broadcast(torch.ones(1, device=rank_device()), src=1)
+
+
+@wrong("save_on_rank_zero", "save-not-awaited")
+def waits_before_the_file_is_closed(path, model):
+    if dist.get_rank():
+        dist.barrier()
+        return
+    buffer = io.BytesIO()
+    torch.save(model.module.state_dict(), buffer)
+    with path.open("wb", buffering=1 << 20) as file:
+        file.write(buffer.getvalue())
+        dist.barrier()
+
+
+equivalent(
+    "train_on_ranks",
+    "The mode is still set before each forward pass.",
+    "move `wrapped.train()` into `for x, y in batches`",
+)
+equivalent(
+    "evaluate_on_ranks",
+    "These statements do not depend on each other.",
+    "swap `model.eval()` and `totals = torch.zeros(2, device=rank_devic...`",
+    "swap `totals[0] += criterion(model(x), y) * len(x)` and `totals[1] += len(x)`",
+)
+equivalent(
+    "evaluate_on_ranks",
+    "The totals require no gradient, so grad mode does not affect them.",
+    "move `totals = torch.zeros(2, device=rank_devic...` into `with torch.no_grad()`",
+    "move `dist.all_reduce(totals)` into `with torch.no_grad()`",
+)
+equivalent(
+    "evaluate_on_ranks",
+    "A third entry stays zero, and is never read.",
+    "change `2` to `3` in `totals = torch.zeros(2, device=rank_devic...`",
+)
+unseen(
+    "evaluate_on_ranks",
+    "The totals stay on the CPU, which raises an error only where the ranks have GPUs.",
+    "drop `device=` in `totals = torch.zeros(2, device=rank_devic...`",
+)

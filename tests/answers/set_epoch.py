@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # make_rank_loader
 
@@ -67,8 +67,19 @@ def takes_a_fixed_slice(dataset, batch_size, seed):
     return DataLoader(own, batch_size, shuffle=True)
 
 
-@wrong("make_rank_loader", None, says="gave the same order")
-def ignores_the_seed(dataset, batch_size, seed):
+@right("make_rank_loader")
+def relies_on_the_default_shuffle(dataset, batch_size, seed):
+    return DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, seed=seed))
+
+
+@wrong("make_rank_loader", None, says="a rank got batches of")
+def divides_the_batch_size(dataset, batch_size, seed):
+    return relies_on_the_default_shuffle(dataset, batch_size // dist.get_world_size(), seed)
+
+
+@wrong("make_rank_loader", "sampler-seed-ignored", says="gave the same order")
+def seeds_the_global_generator(dataset, batch_size, seed):
+    torch.manual_seed(seed)
     return DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset))
 
 
@@ -110,7 +121,7 @@ def builds_a_loader_for_each_epoch_and_validates(model, loader, criterion, optim
             model.eval().module(loader.dataset[:4][0])
 
 
-@wrong("train_epochs_on_ranks", "missing-set-epoch", says="orders of epochs 0, 0, 0")
+@wrong("train_epochs_on_ranks", "missing-set-epoch", says="the same order in all 3 epochs")
 def never_sets_it(model, loader, criterion, optimizer, epochs):
     for _ in epochs:
         epoch_of(model, loader, criterion, optimizer)
@@ -141,6 +152,18 @@ def counts_from_zero(model, loader, criterion, optimizer, epochs):
 @wrong("train_epochs_on_ranks", "gradients-not-averaged")
 def trains_the_module(model, loader, criterion, optimizer, epochs):
     chains_the_epochs_in_a_generator(model.module, loader, criterion, optimizer, epochs)
+
+
+@right("train_epochs_on_ranks")
+def sets_it_first(model, loader, criterion, optimizer, epochs):
+    for epoch in epochs:
+        loader.sampler.set_epoch(epoch)
+        epoch_of(model, loader, criterion, optimizer)
+
+
+@wrong("train_epochs_on_ranks", "wrong-sampler-epoch", says="orders of epochs 1, 2, 3")
+def counts_from_one(model, loader, criterion, optimizer, epochs):
+    sets_it_first(model, loader, criterion, optimizer, [epoch + 1 for epoch in epochs])
 
 
 # predict_on_ranks
@@ -222,3 +245,37 @@ def predicts_everything_everywhere(model, dataset, batch_size):
 def gathers_unequal_blocks(model, dataset, batch_size):
     rows = torch.arange(len(dataset)).tensor_split(dist.get_world_size())[dist.get_rank()]
     return torch.cat(gathered(outputs_for(model, dataset, batch_size, rows.tolist())))
+
+
+@right("predict_on_ranks")
+def interleaves_and_cuts(model, dataset, batch_size):
+    return interleaved(model, dataset, batch_size, shuffle=False)[: len(dataset)]
+
+
+@wrong("predict_on_ranks", "sampler-padding-kept", says="with 1 of them twice")
+def takes_the_remainder_for_the_padding(model, dataset, batch_size):
+    outputs = interleaved(model, dataset, batch_size, shuffle=False)
+    return outputs[: len(outputs) - len(dataset) % dist.get_world_size()]
+
+
+equivalent(
+    "make_rank_loader",
+    "The sampler shuffles by default.",
+    "drop `shuffle=` in `sampler = DistributedSampler(dataset, shu...`",
+)
+equivalent(
+    "train_epochs_on_ranks",
+    "The mode is still set before each epoch.",
+    "move `model.train()` into `for epoch in epochs`",
+)
+equivalent(
+    "predict_on_ranks",
+    "The mode is still set before the first forward pass.",
+    "swap `loader = DataLoader(dataset, batch_size, ...` and `model.eval()`",
+    "move `model.eval()` into `with torch.no_grad()`",
+)
+equivalent(
+    "predict_on_ranks",
+    "Grad mode does not affect making empty tensors.",
+    "move `parts = [torch.empty_like(own) for _ in r...` into `with torch.no_grad()`",
+)

@@ -3,9 +3,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # training_bytes
 
@@ -61,6 +62,23 @@ def lets_zero_divide_gradients(trainable, frozen, ranks, strategy):
 @wrong("training_bytes", "wrong-type")
 def returns_the_total(trainable, frozen, ranks, strategy):
     return sum(looks_it_up_and_returns_floats(trainable, frozen, ranks, strategy))
+
+
+@right("training_bytes")
+def divides_step_by_step(trainable, frozen, ranks, strategy):
+    parameters, gradients, state = 4 * (trainable + frozen), 4 * trainable, 8 * trainable
+    if strategy != "ddp":
+        state //= ranks
+    if strategy == "fsdp":
+        parameters //= ranks
+        gradients //= ranks
+    return parameters, gradients, state
+
+
+@wrong("training_bytes", "wrong-parts-sharded", says="keeps the frozen ones whole")
+def never_shards_frozen_parameters(trainable, frozen, ranks, strategy):
+    parameters, gradients, state = divides_step_by_step(trainable, 0, ranks, strategy)
+    return parameters + 4 * frozen, gradients, state
 
 
 # shard_model
@@ -120,6 +138,30 @@ def forgets_the_root(model, mesh, make_optimizer):
 def never_reshards(model, mesh, make_optimizer):
     shard([*model.blocks, model], mesh, reshard_after_forward=False)
     return make_optimizer(model.parameters())
+
+
+@right("shard_model")
+def shards_the_blocks_and_the_root(model, mesh, make_optimizer):
+    shard([*model.blocks, model], mesh)
+    return make_optimizer(model.parameters())
+
+
+@wrong("shard_model", "root-sharded-first")
+def shards_the_root_first(model, mesh, make_optimizer):
+    shard([model, *model.blocks], mesh)
+    return make_optimizer(model.parameters())
+
+
+@wrong("shard_model", "whole-model-gathered", says="each unit is a root")
+def makes_every_layer_a_root(model, mesh, make_optimizer):
+    shard([model.embed, *model.blocks, model.head], mesh)
+    return make_optimizer(model.parameters())
+
+
+@wrong("shard_model", "mesh-ignored")
+def makes_a_mesh_of_its_own(model, mesh, make_optimizer):
+    everyone = init_device_mesh(mesh.device_type, (dist.get_world_size(),))
+    return shards_the_blocks_and_the_root(model, everyone, make_optimizer)
 
 
 # sharded_checkpoint
@@ -186,6 +228,12 @@ def loads_the_objects(folder, model, optimizer):
     dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=folder)
 
 
+def loads_the_weights_and_sets_both(folder, model, optimizer):
+    state = pair(model, optimizer)
+    dcp.load({"model_state_dict": state["model_state_dict"]}, checkpoint_id=folder)
+    states.set_state_dict(model, optimizer, **state)
+
+
 def loads_without_setting(folder, model, optimizer):
     dcp.load(pair(model, optimizer), checkpoint_id=folder)
 
@@ -219,10 +267,12 @@ def loads_the_full_state(folder, model, optimizer):
     states.set_state_dict(model, optimizer, **torch.load(folder / "state.pt"), options=options)
 
 
+right("sharded_checkpoint")(saves_both, loads_both)
 right("sharded_checkpoint")(saves_a_stateful, loads_a_stateful)
 right("sharded_checkpoint")(saves_in_two_folders, loads_from_two_folders)
 right("sharded_checkpoint")(saves_the_objects, loads_after_an_empty_step)
 wrong("sharded_checkpoint", "checkpoint-without-optimizer")(saves_the_objects, loads_the_objects)
+wrong("sharded_checkpoint", "checkpoint-without-optimizer")(saves_both, loads_the_weights_and_sets_both)
 wrong("sharded_checkpoint", "loaded-state-not-applied", says="learning rate")(
     saves_both, loads_without_setting
 )
@@ -231,3 +281,12 @@ wrong("sharded_checkpoint", None, says="raised RuntimeError: Missing key")(saves
 wrong("sharded_checkpoint", "collective-mismatch")(saves_on_rank_zero_with_dcp, loads_both)
 wrong("sharded_checkpoint", "one-shard-saved")(saves_on_rank_zero, loads_one_file)
 wrong("sharded_checkpoint", "shards-gathered-to-save")(saves_the_full_state, loads_the_full_state)
+
+equivalent(
+    "training_bytes",
+    "`ranks` divides both counts, and the task asks for no particular type of number.",
+    "change `parameters // ranks` to `parameters / ranks` in `return (parameters // ranks, gradients //...`",
+    "change `gradients // ranks` to `gradients / ranks` in `return (parameters // ranks, gradients //...`",
+    "change `state // ranks` to `state / ranks` in `return (parameters // ranks, gradients //...`",
+    "change `state // ranks` to `state / ranks` in `return (parameters, gradients, state // r...`",
+)
