@@ -29,12 +29,12 @@ from autograder.grading.resuming import (
     State,
     Variables,
     copied,
-    expect_self_contained,
     restarted_problems,
     same,
     saved_files,
     scratch_path,
     state_of,
+    state_outside,
     train,
     with_path,
 )
@@ -410,13 +410,13 @@ def load_and_run(trial: Trial, saving: Saving) -> Loading:
         epoch, moment = with_path(trial.answers[1], path, *job.parts), moment_of(job)
         return epoch, vars(moment.state), moment.schedule, moment.generators
 
-    expect_self_contained(state_after_loading, saving.files, saving.variables)
+    outside = state_outside(state_after_loading, saving.files, saving.variables)
     with scratch_path(saving.files) as path:
         returned = with_path(trial.answers[1], path, *job.parts)
         moment = moment_of(job)
         job.run(saving.later_epochs)
     states = (saving.before.state, moment.state, saving.unbroken, state_of(job.problem))
-    return Loading(saving, returned, moment, Resume(job.problem, *states))
+    return Loading(saving, returned, moment, Resume(job.problem, *states, outside))
 
 
 def resumed_runs(trial: Trial) -> list[Loading]:
@@ -496,7 +496,7 @@ def epoch_is_returned(trial: Trial) -> None:
 
 @criterion("the resumed run equals the unbroken one, bit for bit")
 def resume_is_exact(trial: Trial) -> None:
-    for loading in departing(trial):
+    for loading in trial.shared(resumed_runs):
         loading.resume.expect_exact()
 
 

@@ -16,13 +16,13 @@ from autograder.grading.resuming import (
     State,
     Variables,
     copied,
-    expect_self_contained,
     grouped_problems,
     restarted_problems,
     same,
     saved_files,
     scratch_path,
     state_of,
+    state_outside,
     train,
     with_path,
 )
@@ -70,11 +70,11 @@ def through_files(trial: Trial) -> list[Resume]:
         train(first, rest)
         waiting.append((files, second, rest, saved, state_of(first)))
     for files, second, rest, saved, unbroken in waiting:
-        expect_self_contained(partial(state_after_loading, second), files, variables)
+        outside = state_outside(partial(state_after_loading, second), files, variables)
         with scratch_path(files) as path:
             with_path(load, path, second.model, second.optimizer)
             loaded, resumed = now_and_later(second, rest)
-        resumes.append(Resume(second, saved, loaded, unbroken, resumed))
+        resumes.append(Resume(second, saved, loaded, unbroken, resumed, outside))
     return resumes
 
 

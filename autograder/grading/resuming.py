@@ -183,10 +183,8 @@ def _refill(container: Any, contents: Any) -> None:
         del container[key]
 
 
-def expect_self_contained(
-    load: Callable[[Path], Any], files: Mapping[Path, bytes], before: Variables
-) -> None:
-    """A new process has what is at `path`, and nothing else that saving left behind.
+def state_outside(load: Callable[[Path], Any], files: Mapping[Path, bytes], before: Variables) -> str | None:
+    """Evidence that loading needs more than a new process has, which is what lies at `path`.
 
     `load` returns a copy of the state that it leads to, and `before` dates from before the first save.
     Leaving something behind is no fault, so it counts only if loading goes otherwise without it.
@@ -204,18 +202,14 @@ def expect_self_contained(
 
     at_path = {name: contents for name, contents in files.items() if name.parts[0] == CHECKPOINT.name}
     if (beside := files.keys() - at_path.keys()) and not same(attempt(at_path), outcome(files)):
-        raise Failure(
-            "state-outside-checkpoint",
-            f"With `path` named `{CHECKPOINT}`, saving wrote `{min(beside)}`. Loading relies on that file.",
-        )
+        names = ", ".join(f"`{name}`" for name in sorted(beside))
+        return f"With `path` named `{CHECKPOINT}`, loading relies on what saving wrote beside it: {names}."
     if before.changed:
         with before.as_they_were():
             without = attempt(files)
         if not same(without, outcome(files)):
-            raise Failure(
-                "state-outside-checkpoint",
-                "Loading relies on a variable that saving has set. A new process would not have its value.",
-            )
+            return "Loading relies on a variable that saving has set. A new process would not have its value."
+    return None
 
 
 def _first_difference(saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> str | None:
@@ -231,6 +225,8 @@ class Resume:
     loaded: State
     unbroken: State
     resumed: State
+    outside: str | None = None
+    """What `state_outside` found."""
 
     @property
     def exact(self) -> bool:
@@ -295,6 +291,8 @@ class Resume:
                 )
 
     def expect_exact(self) -> None:
+        if self.outside:
+            raise Failure("state-outside-checkpoint", self.outside)
         if not self.exact:
             raise Failure(
                 None,
