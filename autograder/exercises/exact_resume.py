@@ -220,7 +220,7 @@ def fit(trial: Trial, problem: Problem, losses: Sequence[float]) -> Fit:
 def fits(trial: Trial, curves: Sequence[Sequence[float]]) -> list[Fit]:
     makers = (classifier, image_classifier)
     return [
-        fit(trial, makers[number % 2](trial), [loss + trial.rng.uniform(0, 0.05) for loss in curve])
+        fit(trial, makers[number % 2](trial), [loss * trial.rng.uniform(1, 1.05) for loss in curve])
         for number, curve in enumerate(curves)
     ]
 
@@ -231,7 +231,7 @@ def ordinary_fits(trial: Trial) -> list[Fit]:
 
 
 def diverging_fits(trial: Trial) -> list[Fit]:
-    return fits(trial, [[0.8, 0.4, 0.6, math.nan], [math.nan, 0.5, math.nan, 0.3, 0.7]])
+    return fits(trial, [[0.8, 0.0, 0.6, math.nan], [math.nan, 0.5, math.nan, 0.3, 0.7]])
 
 
 def expect_best_epoch(run: Fit) -> None:

@@ -327,6 +327,22 @@ def returns_early_when_all_are_done(loader, done, order_state, torch_state):
     return [] if done == len(loader) else restores_inside_a_generator(loader, done, order_state, torch_state)
 
 
+@right("remaining_batches")
+def slices_one_iterator(loader, done, order_state, torch_state):
+    loader.generator.set_state(order_state)
+    batches = iter(loader)
+    next(islice(batches, done, done), None)
+    torch.default_generator.set_state(torch_state)
+    return (batch for batch in batches)
+
+
+@wrong("remaining_batches", "shuffle-not-restored", says="the next epoch")
+def replays_with_a_generator_of_its_own(loader, done, order_state, torch_state):
+    options = {"shuffle": True, "drop_last": loader.drop_last, "generator": torch.Generator()}
+    twin = DataLoader(loader.dataset, loader.batch_size, **options)
+    return slices_one_iterator(twin, done, order_state, torch_state)
+
+
 # save_atomically
 
 
@@ -417,6 +433,14 @@ def only_prints_the_error(state, path):
         print(error)
 
 
+@wrong("save_atomically", "save-not-atomic", says="there was no file")
+def rotates_the_old_file_away(state, path):
+    torch.save(state, path.with_suffix(".tmp"))
+    if path.exists():
+        path.replace(path.with_suffix(".old"))
+    path.with_suffix(".tmp").replace(path)
+
+
 # fit_keeping_best
 
 
@@ -482,6 +506,10 @@ wrong("fit_keeping_best", "wrong-best-epoch")(keeping("starts_at_a_thousand", st
 wrong("fit_keeping_best", "wrong-best-epoch")(keeping("maximises", better=float.__gt__, start=-math.inf))
 wrong("fit_keeping_best", "wrong-best-epoch", says="nan")(
     keeping("skips_only_worse_epochs", better=lambda loss, best: not loss > best)
+)
+
+wrong("fit_keeping_best", "wrong-best-epoch")(
+    keeping("takes_zero_for_no_loss_yet", better=lambda loss, best: loss < (best or math.inf), start=None)
 )
 
 IN_STATE = "in `state = {'model': model.state_dict(), 'op...`"
