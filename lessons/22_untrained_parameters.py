@@ -3,9 +3,9 @@
 #
 # *Layers that never learn, layers that never stop, and how to tell which you have.*
 #
-# You make a model deeper and it gets no better. Or you give a pretrained model a new head, and it learns
-# more slowly than it should. The loss falls in both cases, so nothing suggests that some layers still hold
-# the random numbers that they started with.
+# You make a model deeper and it gets no better. Or you give a pretrained model a new last layer, or *head*,
+# and it learns more slowly than it should. The loss falls in both cases, so nothing suggests that some
+# layers still hold the random numbers that they started with.
 #
 # About 30 minutes. It builds on lessons 02 and 03, on `.grad` and the graph, and on lesson 04, on what a
 # module registers.
@@ -205,7 +205,7 @@ for way in WAYS:
 # Three parties each keep their own idea of what your parameters are, and none consults another.
 #
 # | Who | Knows | Decided |
-# |---|---|---|
+# |:--|:--|:--|
 # | Autograd | The tensors that require grad and led to the loss | In each forward pass |
 # | The module | Attributes that are an `nn.Parameter` or an `nn.Module` | When you assign them |
 # | The optimizer | The tensors that it was handed, in `optimizer.param_groups` | When you build it |
@@ -220,19 +220,23 @@ for way in WAYS:
 # stops less than the word suggests:
 #
 # | `requires_grad_(False)` stops | It does not stop |
-# |---|---|
+# |:--|:--|
 # | New gradients for these parameters | Updates from a `.grad` that is already there |
 # | The backward pass through this layer, if nothing before it learns | Gradients on their way to earlier layers that do learn |
 # | | Dropout, and BatchNorm's running statistics (lesson 07) |
 #
-# Leaving parameters out of the optimizer does no harm when you mean it, or when a second optimizer holds
-# them. If you mean it, freeze them too, or you pay for gradients that nobody uses.
+# Leaving parameters out of the optimizer is fine when a second optimizer holds them, or when they are
+# frozen too. Otherwise you pay for gradients that nobody uses or clears. They pile up, and count toward the
+# norm when you clip `model.parameters()` (lesson 24).
 
 # %% tags=["claims"]
 model = new_model()
 model.hidden.requires_grad_(False)
 assert not model.hidden[1](model.hidden[0](train.x)).requires_grad
 assert listed.eval().hidden[0].training and listed.double().hidden[0].weight.dtype == torch.float32
+model = new_model()
+fit(model, torch.optim.SGD(model.head.parameters(), lr=0.1), train, epochs=3)
+assert nn.utils.clip_grad_norm_(model.parameters(), 1e6) > 5 * model.head.weight.grad.norm()
 
 # %% [markdown]
 # ## Exercises
@@ -315,7 +319,8 @@ def prepare_fine_tuning(model, classes, lr):
     """Freeze `model.body`, replace `model.head`, and return a plain SGD optimizer that trains the new head.
 
     The new head is a fresh `nn.Linear` with `classes` outputs, and the old one's device and dtype.
-    The body has no BatchNorm. No gradients are computed for it, and it does not change.
+    No gradients are computed for the body, and it does not change. It has no BatchNorm, and
+    every `.grad` is `None` to begin with.
     """
     ### BEGIN SOLUTION
     model.body.requires_grad_(False)
@@ -335,12 +340,13 @@ def prepare_fine_tuning(model, classes, lr):
 # %% [markdown] explanation="prepare_fine_tuning"
 # An optimizer keeps the tensors that it was given, so it is built after the last change to the model.
 # Giving it `model.parameters()` is right too: the frozen ones never get a gradient, and are skipped.
-# `to(tensor)` takes both the device and the dtype of that tensor.
+# A body that arrived with a `.grad` would need it cleared first. `to(tensor)` takes both the device and
+# the dtype of that tensor.
 
 # %% [markdown]
 # ### Exercise 4: change your mind during training
 #
-# Hard, 8 minutes. Layers are often frozen or released in the middle of a run. A new optimizer would lose the
+# Harder, 8 minutes. Layers are often frozen or released in the middle of a run. A new optimizer would lose the
 # momentum of all the others, so the one that you have must serve.
 # `optimizer.add_param_group({"params": [...]})` hands it more tensors, with its default settings.
 
@@ -350,8 +356,8 @@ def set_trainable(part, optimizer, trainable):
     """Freeze the submodule `part`, or let it learn. This is called between two training steps.
 
     Once frozen, its parameters get no new gradients and do not change, even in a loop that calls
-    `zero_grad(set_to_none=False)`. Once trainable, they learn at the optimizer's default learning rate.
-    The optimizer may hold all, some or none of them, and must never hold one twice.
+    `zero_grad(set_to_none=False)`. Once trainable, they learn. The optimizer may hold all, some or none
+    of them, and must never hold one twice. Those that it did not hold get its default learning rate.
     All other parameters keep their settings and their state in the optimizer.
     """
     ### BEGIN SOLUTION
@@ -368,7 +374,8 @@ def set_trainable(part, optimizer, trainable):
 
 # %% [markdown] final_hint="set_trainable"
 # Start with `part.requires_grad_(trainable)`. To freeze, also set each `.grad` of the part to `None`. To
-# release, find its parameters that the optimizer does not hold, as in exercise 1, and add those as a group.
+# release, find its parameters that the optimizer does not hold, as in exercise 1, and add those as a new
+# group, which takes the default rate.
 
 # %% [markdown] explanation="set_trainable"
 # Each direction has to be told to both autograd and the optimizer. A `.grad` of `None` makes the optimizer

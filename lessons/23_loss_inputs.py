@@ -85,9 +85,8 @@ def pull(criterion):
 once, twice = new_model(), new_model()
 once_losses = fit(once, on_logits, batches(train, 64, epochs=15))
 twice_losses = fit(twice, on_probabilities, batches(train, 64, epochs=15))
-print(
-    f"accuracy: {accuracy(once, validation):.0%} on logits, {accuracy(twice, validation):.0%} on probabilities"
-)
+for given, model in (("logits", once), ("probabilities", twice)):
+    print(f"accuracy on {given}: {accuracy(model, validation):.0%}")
 floor = math.log(1 + 9 / math.e)
 figures.second_softmax(once_losses, twice_losses, floor, pull(on_logits), pull(on_probabilities))
 
@@ -220,7 +219,7 @@ assert figures.outcomes(one_batch_losses("loss summed over the batch", 1), math.
 # A loss function sees numbers and shapes, and cannot tell what they stand for. Each one expects its own form.
 #
 # | Loss | Predictions | Targets |
-# |---|---|---|
+# |:--|:--|:--|
 # | `CrossEntropyLoss` | Logits, `(N, C)` | Class numbers, `(N,)`, or probabilities, `(N, C)` |
 # | `NLLLoss` | The output of `log_softmax`, `(N, C)` | Class numbers, `(N,)` |
 # | `BCEWithLogitsLoss` | Logits, with no sigmoid | Floats from 0 to 1, of the same shape |
@@ -266,7 +265,7 @@ def loss_and_probabilities(logits, y):
     """Return the mean cross-entropy, ready for `backward()`, and the class probabilities, detached.
 
     `logits` has the shape (samples, classes), as do the probabilities. `y` holds class numbers.
-    The loss and its gradient must be right even for logits in the hundreds. Do not change `logits`.
+    Both results and the gradient must be right even for logits in the hundreds. Do not change `logits`.
     """
     ### BEGIN SOLUTION
     return nn.functional.cross_entropy(logits, y), logits.detach().softmax(dim=1)
@@ -280,7 +279,8 @@ def loss_and_probabilities(logits, y):
 # %% [markdown] explanation="loss_and_probabilities"
 # The two results branch from the logits, and neither is computed from the other. That is why a classifier
 # should end in a linear layer: whoever wants probabilities can make them, but the logits cannot be had back
-# from a probability that has been rounded to 0.
+# from a probability that has been rounded to 0. `softmax` subtracts each row's largest logit first, so it
+# does not overflow as a plain `exp` does.
 
 # %% [markdown]
 # ### Exercise 2: repair a weighted loss

@@ -1,7 +1,7 @@
 # %% [markdown]
 # # 24. Clipping and schedules
 #
-# *Two lines that run without complaint anywhere in the loop, and work in only one place.*
+# *Two lines that run without an error anywhere in the loop, and work in only one place.*
 #
 # One bad batch wrecked last night's run, although your loop clips its gradients. You also copied a learning
 # rate schedule that works well for a colleague, and with it your model stops learning in the first epoch.
@@ -101,14 +101,12 @@ assert abs(never.accuracies[5] - placed["before step"].accuracies[5]) < 0.05 and
 # ### A schedule at the wrong pace
 #
 # Here are two schedules on undamaged data. `StepLR` is built in epochs. `OneCycleLR`, which rises to a peak
-# and falls again, is built for the run's 200 updates. Each is stepped once in each way.
+# of 0.1 in a *warm-up* and falls again, is built for the run's 200 updates. Each is stepped once in each way.
 
 # %%
 SCHEDULES = {
     "StepLR": lambda optimizer: lr_scheduler.StepLR(optimizer, step_size=4, gamma=0.3),
-    "OneCycleLR": lambda optimizer: lr_scheduler.OneCycleLR(
-        optimizer, 0.1, total_steps=200, cycle_momentum=False
-    ),
+    "OneCycleLR": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 200, cycle_momentum=False),
 }
 
 
@@ -183,24 +181,26 @@ assert run_clipped("before step", 1000.0).accuracies[6] < 0.5
 # effect on later gradients. So it belongs where the gradient is finished and not yet used: after the last
 # `backward()` of a window, after `unscale_` if there is a scaler (lesson 14), and before `step()`.
 #
-# It returns the norm that it found, before clipping. That is the number to log, and a norm of exactly 0
-# tells you that the call comes too early. One factor is applied to all the gradients, so the direction is
-# kept. `clip_grad_value_`, or a separate call for each parameter, changes the direction.
+# It returns the norm that it found, before clipping. That is the number to log. A norm of exactly 0 tells
+# you that the call found no gradient: it comes too early, or was given no parameters. One factor is applied
+# to all the gradients, so the direction is kept. `clip_grad_value_`, or a separate call for each parameter,
+# changes the direction.
 #
 # **A scheduler is a counter.** Each `step()` adds one, and writes the rate for that count into
 # `optimizer.param_groups`, for the next update. The counter is called `last_epoch`, but it counts calls. The
 # unit of `step_size`, `T_max` or `total_steps` is whatever you step it by.
 #
 # | Scheduler | Usually built in | Step it |
-# |---|---|---|
+# |:--|:--|:--|
 # | `OneCycleLR`, and warm-ups | Updates | After each `optimizer.step()` |
 # | `StepLR`, `MultiStepLR` | Epochs | After each epoch |
 # | `CosineAnnealingLR`, `LambdaLR` | Either | In the unit of its numbers |
 # | `ReduceLROnPlateau` | Validations | After each, as `scheduler.step(validation_loss)` |
 #
 # With accumulation, an update is a window and not a batch. Stepping the scheduler before the optimizer skips
-# the schedule's first value, which matters little in a long run. To see what really happens, log
-# `optimizer.param_groups[0]["lr"]` at each update and plot it.
+# the schedule's first value, which matters little in a long run. PyTorch warns about that, and cannot warn
+# about the wrong pace. To see what really happens, log `optimizer.param_groups[0]["lr"]` at each update and
+# plot it.
 
 # %% tags=["claims"]
 model = new_model()
@@ -213,6 +213,8 @@ assert torch.allclose(shortened, raw / raw.norm(), atol=1e-5)
 
 # %% [markdown]
 # ## Exercises
+#
+# In the two loops, `criterion` returns a batch's mean, and every `.grad` is `None` to begin with.
 #
 # ### Exercise 1: warm up, then decay
 #
@@ -359,6 +361,7 @@ def fit_scheduled(model, loader, criterion, optimizer, scheduler, interval, epoc
 #
 # - [x] Yes: only the first update is clipped.
 #   `parameters()` returns a generator, and the first call uses it up. Later calls find nothing, and return 0.
+#   PyTorch prints a warning, which is easily lost in a long log.
 # - [ ] No: the call is in the right place.
 #   It is. Look at what it is given the second time.
 
@@ -381,7 +384,7 @@ def fit_scheduled(model, loader, criterion, optimizer, scheduler, interval, epoc
 import warnings  # noqa: E402
 
 parameters = model.parameters()
-with warnings.catch_warnings(action="ignore"):
+with warnings.catch_warnings(record=True, action="always") as caught:
     assert nn.utils.clip_grad_norm_(parameters, 1.0) > 0 == nn.utils.clip_grad_norm_(parameters, 1.0)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     scheduler = SCHEDULES["StepLR"](optimizer)
@@ -389,6 +392,7 @@ with warnings.catch_warnings(action="ignore"):
         scheduler.step()
     scheduler.step(0.4)
     assert optimizer.param_groups[0]["lr"] == 0.1
+assert "empty generator" in str(caught[0].message) and "before `optimizer.step()`" in str(caught[1].message)
 SCHEDULES["in updates"] = lambda optimizer: lr_scheduler.StepLR(optimizer, step_size=4 * 20, gamma=0.3)
 assert run_scheduled("in updates", "update").rates == in_epochs.rates
 

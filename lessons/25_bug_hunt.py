@@ -23,7 +23,7 @@ device = choose_device()  # CUDA if it is there. To override: choose_device("cpu
 # ## Predict
 #
 # A script trains a classifier on the digits. Over five epochs its loss falls to less than half of where it
-# began. What does that rule out?
+# began. What does that rule out? Decide first, then click your answer.
 #
 # - [ ] Gradients that are cleared too seldom.
 #   Old gradients still point roughly downhill. For a while they act like momentum.
@@ -68,10 +68,10 @@ signs = colleagues_script()
 figures.vital_signs(signs, healthy=figures.planted("none", device))
 
 # %% [markdown]
-# The loss falls, at first faster than the sound run's, and the rate follows its schedule.
-# The gradient is the odd one: it climbs for 20 updates,
-# drops, and climbs again. An epoch has 20 batches, so something builds up in `.grad` and is emptied once an
-# epoch. Now you know which line to look for, and `zero_grad()` is one loop too far out.
+# The loss falls, at first faster than the sound run's, and the rate follows its schedule. The gradient is
+# the odd one: it climbs for 20 updates, drops, and climbs again. An epoch has 20 batches, so something builds
+# up in `.grad` and is emptied once an epoch. Now you know which line to look for, and `zero_grad()` is one
+# loop too far out.
 
 # %% tags=["claims"]
 norms = torch.tensor(signs.norms).view(5, 20)
@@ -119,8 +119,8 @@ assert decayed.rates[-1] < 1e-6 and min(decayed.norms) > 0 and max(cleared.norms
 # measurement is one whose right value you know without a sound run to compare with.
 #
 # | Measure | Expect | If not, suspect | Lesson |
-# |---|---|---|---|
-# | Where the loss settles | Well below what a constant prediction gets | Softmax before cross-entropy, which for 10 classes cannot get under 1.46; broadcast targets | 23 |
+# |:--|:--|:--|:--|
+# | Where the loss settles | Below 1 once a classifier gets most samples right; below the targets' variance in a regression | Softmax before cross-entropy, which for 10 classes cannot get under 1.46; broadcast targets | 23 |
 # | A training pass with dropout, run twice | Different outputs, in every epoch | A mode left over from validation | 06 |
 # | The gradient's norm at the step | Not zero, no steady climb, within the clipping limit | Clearing or clipping in the wrong place | 02, 24 |
 # | The learning rate | The schedule that you meant | A scheduler in the wrong loop | 24 |
@@ -235,8 +235,8 @@ assert d.signs.final_loss < d.signs.losses[0]
 # way you like: the check watches what it does. Try to find every mistake before you run the check, which
 # will name them.
 #
-# Batches are `(x, y)` pairs on the model's device, and may differ in size. A model may arrive in either
-# mode, and every `.grad` is `None`.
+# Batches are `(x, y)` pairs on the model's device, and may differ in size. A model, or a new head, may
+# arrive in either mode, and every `.grad` is `None`.
 #
 # ### Exercise 1: the script of report A
 #
@@ -353,7 +353,7 @@ def repair_regressor(model, train_loader, val_loader, optimizer, scheduler, epoc
 # %% [markdown]
 # ### Exercise 3: the script of report D
 #
-# Hard, 8 minutes. The report does not show everything.
+# Harder, 8 minutes. The report does not show everything.
 
 
 # %% exercise="repair_fine_tuning"
@@ -436,8 +436,9 @@ def repair_fine_tuning(model, head, loader, lr, max_norm, epochs):
 # %% [markdown]
 # ## A second opinion
 #
-# The watching that grades your answers also works on code that it has never seen. `autograder.watch()`
-# needs no sound run to compare with, and is handed no model. Here it is on the first script of this lesson.
+# The watching that grades your answers also works on code that it has never seen. This is *the doctor*,
+# which you call in with `autograder.watch()`. It needs no sound run to compare with, and is handed no model.
+# Here it is on the first script of this lesson.
 
 # %%
 with autograder.watch() as opinion:
@@ -468,8 +469,9 @@ assert second_opinion.findings == [] and second_opinion.updates == 100
 assert abs(val_loss - b.measured["validation loss"]) < 0.05
 
 # %% [markdown]
-# For a script of your own, run `torch-patterns doctor train.py` in a terminal, followed by the script's
-# arguments. An `error` has no usual innocent reading. A `note` may be what you meant, and says when.
+# To have the doctor watch a whole script, run `torch-patterns doctor train.py` in a terminal, followed by
+# the script's arguments. An `error` has no usual innocent reading. A `note` may be what you meant, and says
+# when.
 #
 # The doctor knows fifteen mistakes, and sees only the code that ran. Wrong labels, a validation set that
 # overlaps the training set and a poor learning rate all pass it in silence, so your own measurements come first.

@@ -1,16 +1,21 @@
 """Lesson 25: whole scripts to repair. Each is held to its docstring, by what it does."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autograder.grading.clipping import clipped, expect_clipped_updates, forbid_misplaced_clipping
 from autograder.grading.compare import Suspect, close, expect_close, expect_floats
 from autograder.grading.exercise import Criterion, Exercise, Failure, Trial, Undecided, criterion, forbid
+from autograder.grading.losses import watch_losses
+from autograder.grading.means import expect_mean_per_sample
+from autograder.grading.optimizers import expect_held, expect_optimizer
 from autograder.grading.problems import (
     Batch,
     FixedDropout,
@@ -18,13 +23,16 @@ from autograder.grading.problems import (
     Problem,
     classifier,
     image_classifier,
-    join,
     make_problem,
     uneven_sizes,
 )
-from autograder.grading.updates import Run, expect_one_step_each, expect_training_mode
+from autograder.grading.schedules import Pace, expect_schedule, watch_schedule
+from autograder.grading.updates import Run, Update, expect_one_step_each, expect_training_mode
+from autograder.probes.clipping import Clip, watch_clipping
 from autograder.probes.graph import LiveGraphs
-from autograder.probes.loop import Event, Forward, flat_weights, only, watch_loop
+from autograder.probes.loop import Forward, Step, flat_weights, only, watch_loop
+from autograder.probes.optimizers import EVERY_OPTIMIZER, watch_optimizers
+from autograder.rules import Finding
 from autograder.rules.gradients import missing_zero_grad, step_without_gradients
 from autograder.rules.graphs import unused_graph
 from autograder.rules.modes import eval_in_train_mode, train_in_eval_mode
@@ -32,30 +40,51 @@ from autograder.rules.modes import eval_in_train_mode, train_in_eval_mode
 LESSON = "25_bug_hunt"
 
 
-class SquaredError(nn.Module):
-    def __init__(self, *, broadcast: bool = False) -> None:
+class Loss(nn.Module):
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
-        self.broadcast = broadcast
+        self.function = function
 
     def forward(self, out: Tensor, y: Tensor) -> Tensor:
-        return ((out if self.broadcast else out.squeeze(1)) - y).square().mean()
+        return self.function(out, y)
 
 
-class SoftmaxTwice(nn.Module):
-    def forward(self, out: Tensor, y: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(out.softmax(1), y)
+SQUARED_ERROR = Loss(lambda out, y: (out.squeeze(1) - y).square().mean())
+BROADCAST_ERROR = Loss(lambda out, y: (out - y).square().mean())
+ACCURACY = Loss(lambda out, y: (out.argmax(1) == y).float().mean())
+BROADCAST_ACCURACY = Loss(lambda out, y: (out.argmax(1, keepdim=True) == y).float().mean())
+
+WrongLoss = tuple[str, Loss, str]
+"""Known by its gradient, for the forms that the rules cannot read from a graph."""
+
+WRONG_CLASSIFICATIONS: tuple[WrongLoss, ...] = (
+    (
+        "softmax-before-cross-entropy",
+        Loss(lambda out, y: nn.functional.cross_entropy(out.softmax(1), y)),
+        "cross-entropy on probabilities",
+    ),
+    (
+        "nll-without-log",
+        Loss(lambda out, y: nn.functional.nll_loss(out.softmax(1), y)),
+        "`nll_loss` on probabilities",
+    ),
+    ("nll-without-log", Loss(nn.functional.nll_loss), "`nll_loss` on logits"),
+)
+WRONG_REGRESSIONS: tuple[WrongLoss, ...] = (
+    ("loss-broadcast", BROADCAST_ERROR, "every output against every target"),
+)
 
 
-class NllOfProbabilities(nn.Module):
-    def forward(self, out: Tensor, y: Tensor) -> Tensor:
-        return nn.functional.nll_loss(out.softmax(1), y)
-
-
-WRONG_LOSSES = {
-    "softmax-before-cross-entropy": (SoftmaxTwice(), "cross-entropy on probabilities"),
-    "nll-without-log": (NllOfProbabilities(), "`nll_loss` on probabilities"),
-    "loss-broadcast": (SquaredError(broadcast=True), "every output against every target"),
-}
+def _expect_epoch_losses(returned: list[float], means: Tensor, batches: Sequence[Batch]) -> None:
+    """`means` has each batch's loss, with a row for each epoch."""
+    sizes = [len(x) for x, _ in batches]
+    expected = means @ torch.tensor(sizes).float() / sum(sizes)
+    if close(returned, expected):
+        return
+    if close(returned, expected.cumsum(0)):
+        raise Failure("total-not-reset", "Each epoch's loss includes those of the epochs before it.")
+    for epoch, (got, row) in enumerate(zip(returned, means.tolist(), strict=True), 1):
+        expect_mean_per_sample(got, row, sizes, f"The loss of epoch {epoch}")
 
 
 # repair_classifier and repair_regressor
@@ -66,10 +95,13 @@ class Fit:
     run: Run
     validation: list[Batch]
     epochs: int
+    findings: list[Finding]
+    """What the rules made of the losses' graphs."""
     rates: list[float]
-    """The learning rate that each epoch should have, and then the one to leave behind."""
+    """The learning rate that each update should have, and then the one to leave behind."""
+    pace: Pace | None
 
-    @property
+    @cached_property
     def evaluations(self) -> list[Forward]:
         """The passes over anything but a training batch."""
         passes = only(Forward, self.run.events)
@@ -89,11 +121,13 @@ def _fit(trial: Trial, problem: Problem, epochs: int, *, scheduled: bool) -> Fit
     model, optimizer = problem.model.eval(), problem.optimizer
     training, validation = problem.batches(uneven_sizes(trial, 3)), problem.batches(uneven_sizes(trial, 4))
     decay, start = trial.rng.uniform(0.6, 0.8), flat_weights(model)
-    rates = [optimizer.param_groups[0]["lr"] * decay**epoch for epoch in range(epochs + 1)]
+    lr, batches = optimizer.param_groups[0]["lr"], training * epochs
+    rates = [lr * decay ** (done // len(training)) for done in range(len(batches) + 1)]
     scheduler = [torch.optim.lr_scheduler.ExponentialLR(optimizer, decay)] if scheduled else []
-    with watch_loop(model, optimizer) as events:
+    with watch_loop(model, optimizer) as events, watch_losses() as findings, ExitStack() as more:
+        pace = more.enter_context(watch_schedule(*scheduler)) if scheduled else None
         returned = trial.answer(model, Loader(training), Loader(validation), optimizer, *scheduler, epochs)
-    return Fit(Run(problem, start, training * epochs, events, returned), validation, epochs, rates)
+    return Fit(Run(problem, start, batches, events, returned), validation, epochs, findings, rates, pace)
 
 
 def _one_output(trial: Trial, optimizer: Any) -> Problem:
@@ -104,7 +138,7 @@ def _one_output(trial: Trial, optimizer: Any) -> Problem:
         x = torch.randn(size, features)
         return x, 2 * x[:, 0] + 1
 
-    return make_problem(trial, "a regression model", model, SquaredError(), optimizer, draw)
+    return make_problem(trial, "a regression model", model, SQUARED_ERROR, optimizer, draw)
 
 
 def classifier_fits(trial: Trial) -> list[Fit]:
@@ -133,7 +167,7 @@ def _trains_in_training_mode(fits: Any, trial: Trial) -> None:
         expect_training_mode(fit.run)
 
 
-def _follows_its_loss(fits: Any, mistakes: tuple[str, ...], trial: Trial) -> None:
+def _follows_its_loss(fits: Any, wrong_losses: tuple[WrongLoss, ...], trial: Trial) -> None:
     """Each update is judged in the mode that it ran in, so that each repair earns its own point."""
     for fit in trial.shared(fits):
         run = fit.run
@@ -148,12 +182,12 @@ def _follows_its_loss(fits: Any, mistakes: tuple[str, ...], trial: Trial) -> Non
                 continue
             if update.number > 1:
                 forbid(missing_zero_grad(run.events))
+            forbid(*fit.findings)
             what = f"The gradient at update {update.number}"
             suspects: list[Suspect] = [
                 ("gradient-scaled", expected * len(batch[0]), f"{what} is that of a sum, not a mean.")
             ]
-            for mistake in mistakes:
-                faulty, cause = WRONG_LOSSES[mistake]
+            for mistake, faulty, cause in wrong_losses:
                 wrong = replace(run.problem, criterion=faulty).reference(weights, batch, training=training)
                 suspects.append((mistake, wrong[1], f"{what} is that of {cause}."))
             expect_close(got, expected, what, suspects)
@@ -175,50 +209,60 @@ def _validates_without_graph(fits: Any, trial: Trial) -> None:
         forbid(unused_graph(_evaluations(fit)))
 
 
-def _expect_scores(fit: Fit, score: Any, faulty: nn.Module | None = None) -> None:
+def _expect_validation_after_each_epoch(fit: Fit) -> None:
+    """The scores alone may not show it: an epoch can leave the accuracy as it was."""
+    evaluations, updates, validated = set(map(id, _evaluations(fit))), 0, set()
+    for event in fit.run.events:
+        updates += isinstance(event, Step)
+        if id(event) in evaluations:
+            validated.add(updates)
+    for epoch in range(1, fit.epochs + 1):
+        if len(fit.run.updates) // fit.epochs * epoch not in validated:
+            raise Failure("validation-misplaced", f"No validation followed the last update of epoch {epoch}.")
+
+
+def _validation_scores(fit: Fit, score: Loss, broadcast: Loss) -> tuple[list[float], Tensor, Tensor]:
+    """What was returned, what should have been, and each batch's score, with a row for each epoch."""
     returned = expect_floats(fit.run.returned, fit.epochs)
     if any(forward.training for forward in fit.evaluations):
         raise Undecided("This needs validation in evaluation mode first.")
-    epochs = list(fit.outputs())
+    _expect_validation_after_each_epoch(fit)
+    epochs, sizes = list(fit.outputs()), torch.tensor([float(len(y)) for _, y in fit.validation])
 
-    def per_sample(measure: Any) -> Tensor:
-        sums = [sum(float(measure(out, y)) * len(y) for out, y in outputs) for outputs in epochs]
-        return torch.tensor(sums) / len(join(fit.validation)[1])
+    def table(measure: Loss) -> Tensor:
+        return torch.tensor([[float(measure(*batch)) for batch in outputs] for outputs in epochs])
 
-    means = torch.tensor(
-        [sum(float(score(*batch)) for batch in outputs) / len(outputs) for outputs in epochs]
-    )
-    suspects: list[Suspect] = [("mean-of-means", means, "Each batch counted the same, whatever its size.")]
-    if faulty is not None:
-        suspects.append(
-            ("loss-broadcast", per_sample(faulty), "In validation, each output met every target.")
-        )
-    expect_close(torch.tensor(returned), per_sample(score), "The list of results", suspects)
+    scores = table(score)
+    expected = scores @ sizes / sizes.sum()
+    if not close(returned, expected):
+        spread = table(broadcast)
+        if any(close(returned, spread @ weights / sizes.sum()) for weights in (sizes, sizes**2)):
+            raise Failure("loss-broadcast", "In validation, each output met every target.")
+    return returned, expected, scores
 
 
 @criterion("it returns each epoch's validation accuracy", guard=True)
 def returns_accuracies(trial: Trial) -> None:
     for fit in trial.shared(classifier_fits):
-        _expect_scores(fit, lambda out, y: (out.argmax(1) == y).float().mean())
+        returned, expected, scores = _validation_scores(fit, ACCURACY, BROADCAST_ACCURACY)
+        if expected.any() and close(returned, 100 * expected):
+            raise Failure(None, "Your accuracies are percentages. A share lies between 0 and 1.")
+        suspect = "mean-of-means", scores.mean(1), "Each batch counted the same, whatever its size."
+        expect_close(torch.tensor(returned), expected, "The list of accuracies", [suspect])
 
 
 @criterion("each epoch's updates use that epoch's learning rate")
 def rates_follow_epochs(trial: Trial) -> None:
     for fit in trial.shared(regressor_fits):
-        each = len(fit.run.updates) // fit.epochs
-        for index, update in enumerate(fit.run.updates):
-            if not close(update.step.lr, due := fit.rates[index // each]):
-                raise Failure(
-                    "scheduler-misplaced",
-                    f"Update {update.number}, in epoch {index // each + 1}, used a learning rate of "
-                    f"{update.step.lr:.4f}. The schedule's value for that epoch is {due:.4f}.",
-                )
+        assert fit.pace is not None
+        expect_schedule(fit.pace, fit.rates, due=fit.epochs, to_the_end=False)
 
 
 @criterion("it returns each epoch's validation loss per sample")
 def returns_validation_losses(trial: Trial) -> None:
     for fit in trial.shared(regressor_fits):
-        _expect_scores(fit, SquaredError(), SquaredError(broadcast=True))
+        returned, _, scores = _validation_scores(fit, SQUARED_ERROR, BROADCAST_ERROR)
+        _expect_epoch_losses(returned, scores, fit.validation)
 
 
 def _bound(demand: str, test: Callable[..., None], *arguments: Any, guard: bool = False) -> Criterion:
@@ -238,12 +282,7 @@ REPAIR_CLASSIFIER = Exercise(
     ("repair_classifier(model, train_loader, val_loader, optimizer, epochs)",),
     (
         _bound(ONE_UPDATE, _updates_once_a_batch, classifier_fits, guard=True),
-        _bound(
-            OWN_GRADIENT,
-            _follows_its_loss,
-            classifier_fits,
-            ("softmax-before-cross-entropy", "nll-without-log"),
-        ),
+        _bound(OWN_GRADIENT, _follows_its_loss, classifier_fits, WRONG_CLASSIFICATIONS),
         _bound(TRAINING_MODE, _trains_in_training_mode, classifier_fits),
         _bound(EVALUATION_MODE, _validates_in_eval_mode, classifier_fits, guard=True),
         _bound(NO_GRAPH, _validates_without_graph, classifier_fits, guard=True),
@@ -262,7 +301,7 @@ REPAIR_REGRESSOR = Exercise(
     (
         _bound(ONE_UPDATE, _updates_once_a_batch, regressor_fits, guard=True),
         _bound(TRAINING_MODE, _trains_in_training_mode, regressor_fits, guard=True),
-        _bound(OWN_GRADIENT, _follows_its_loss, regressor_fits, ("loss-broadcast",)),
+        _bound(OWN_GRADIENT, _follows_its_loss, regressor_fits, WRONG_REGRESSIONS),
         rates_follow_epochs,
         _bound(EVALUATION_MODE, _validates_in_eval_mode, regressor_fits),
         _bound(NO_GRAPH, _validates_without_graph, regressor_fits, guard=True),
@@ -285,22 +324,38 @@ TOLERANCE = 1e-3  # on the distance moved, over a dozen updates with momentum
 
 @dataclass(frozen=True)
 class Tuning:
-    twin: nn.Sequential
-    """The model with its new head, as it began."""
-    batches: list[Batch]
+    run: Run
+    """Its model is the given one's layers with the new head, and its steps are those of any optimizer."""
+    in_place: bool
     lr: float
     max_norm: float
     epochs: int
-    moved: Tensor
-    events: list[Event]
+    optimizers: list[torch.optim.Optimizer]
+    clips: list[Clip]
+    findings: list[Finding]
     graphs_kept: int
-    returned: Any
+
+    @property
+    def moved(self) -> Tensor:
+        return flat_weights(self.run.problem.model) - self.run.start
+
+    @property
+    def unmoved(self) -> list[tuple[str, Tensor]]:
+        named = list(self.run.problem.model.named_parameters())
+        parts = self.moved.split([parameter.numel() for _, parameter in named])
+        return [entry for entry, part in zip(named, parts, strict=True) if not part.any()]
+
+    @cached_property
+    def reference(self) -> tuple[Tensor, Tensor]:
+        return self.replay()
 
     def replay(self, *, clips: bool = True, clears: bool = True) -> tuple[Tensor, Tensor]:
         """How far the weights should move, and each batch's loss, with a row for each epoch."""
-        model, losses = copy.deepcopy(self.twin).train(), []
+        model, losses = copy.deepcopy(self.run.problem.twin).train(), []
+        nn.utils.vector_to_parameters(self.run.start.clone(), model.parameters())
+        model.zero_grad()
         optimizer = torch.optim.SGD(model.parameters(), lr=self.lr, momentum=0.9)
-        for x, y in self.batches * self.epochs:
+        for x, y in self.run.batches:
             if clears:
                 optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(x), y)
@@ -309,7 +364,7 @@ class Tuning:
                 nn.utils.clip_grad_norm_(model.parameters(), self.max_norm)
             optimizer.step()
             losses.append(loss.item())
-        return flat_weights(model) - flat_weights(self.twin), torch.tensor(losses).view(self.epochs, -1)
+        return flat_weights(model) - self.run.start, torch.tensor(losses).view(self.epochs, -1)
 
 
 def _count_graphs(graphs: LiveGraphs, alive: list[int], layer: nn.Module, args: Any, out: Tensor) -> None:
@@ -317,65 +372,105 @@ def _count_graphs(graphs: LiveGraphs, alive: list[int], layer: nn.Module, args: 
     graphs.mark(out)
 
 
+def _tune(trial: Trial, epochs: int, limit: float, *, dropout: bool) -> Tuning:
+    problem = classifier(trial, batchnorm=False)
+    model: Any = problem.model.train(dropout)  # either the model or its new head is in evaluation mode
+    linear = nn.Linear(model[-1].in_features, model[-1].out_features + 1).to(trial.device)
+    head = nn.Sequential(FixedDropout(), linear).eval() if dropout else linear
+    whole = nn.Sequential(*model[:-1], head)
+    problem = replace(problem, model=whole, twin=copy.deepcopy(whole))
+    batches, start = problem.batches(uneven_sizes(trial, 6)), flat_weights(whole)
+    lr, max_norm = trial.rng.uniform(0.05, 0.1), limit * trial.rng.uniform(0.8, 1.2)
+    alive: list[int] = []
+    with (
+        watch_loop(whole, EVERY_OPTIMIZER) as events,
+        watch_optimizers() as optimizers,
+        watch_clipping(whole) as clips,
+        watch_losses() as findings,
+        head.register_forward_hook(partial(_count_graphs, LiveGraphs(), alive)),
+    ):
+        returned = trial.answer(model, head, Loader(batches), lr, max_norm, epochs)
+    run, kept = Run(problem, start, batches * epochs, events, returned), max([0, *alive])
+    return Tuning(run, model[-1] is head, lr, max_norm, epochs, optimizers, clips, findings, kept)
+
+
 def tunings(trial: Trial) -> list[Tuning]:
-    done = []
-    for epochs, limit in ((2, 0.2), (1, 0.6)):
-        problem = classifier(trial, batchnorm=False)
-        model: Any = problem.model.eval()
-        head = nn.Linear(model[-1].in_features, model[-1].out_features + 1).to(trial.device)
-        whole = nn.Sequential(*model[:-1], head)
-        twin, batches = copy.deepcopy(whole), problem.batches(uneven_sizes(trial, 6))
-        lr, max_norm = trial.rng.uniform(0.05, 0.1), limit * trial.rng.uniform(0.8, 1.2)
-        alive: list[int] = []
-        counting = partial(_count_graphs, LiveGraphs(), alive)
-        with watch_loop(whole) as events, head.register_forward_hook(counting):
-            returned = trial.answer(model, head, Loader(batches), lr, max_norm, epochs)
-        if model[-1] is not head:
-            raise Failure("head-not-replaced", "Afterwards, the model's last layer is not `head`.")
-        moved = flat_weights(whole) - flat_weights(twin)
-        done.append(Tuning(twin, batches, lr, max_norm, epochs, moved, events, max([0, *alive]), returned))
-    return done
+    return [_tune(trial, 2, 0.2, dropout=False), _tune(trial, 1, 0.6, dropout=True)]
 
 
-def _unmoved(tuning: Tuning) -> list[str]:
-    named = dict(tuning.twin.named_parameters())
-    parts = tuning.moved.split([parameter.numel() for parameter in named.values()])
-    return [name for name, part in zip(named, parts, strict=True) if not part.any()]
+def _with_new_head(trial: Trial) -> list[Tuning]:
+    if not all(tuning.in_place for tuning in trial.shared(tunings)):
+        raise Undecided("This needs `head` in the given model first.")
+    return trial.shared(tunings)
 
 
-@criterion("every parameter of the model is trained")
+@criterion("`head` is the given model's last layer, and every parameter is trained")
 def everything_moves(trial: Trial) -> None:
     for tuning in trial.shared(tunings):
-        if not tuning.moved.any():
-            raise Failure(None, "No weight changed.")
-        if names := _unmoved(tuning):
-            raise Failure("untrained-parameters", f"`{names[0]}` is exactly as it began, while others moved.")
+        if not tuning.in_place:
+            raise Failure("head-not-replaced", "Afterwards, the given model's last layer is not `head`.")
+        if not (unmoved := tuning.unmoved):
+            continue
+        if not tuning.optimizers and not tuning.moved.any():
+            raise Failure("missing-step", "No optimizer stepped, and the weights are as they were.")
+        forbid(step_without_gradients(tuning.run.events))
+        for name, parameter in unmoved:
+            if not parameter.requires_grad:
+                raise Failure("left-frozen", f"`{name}` should learn, and does not require grad.")
+        if tuning.optimizers:
+            expect_held(unmoved, tuning.run.problem.model, tuning.optimizers)
+        mistake = None if tuning.optimizers else "untrained-parameters"
+        raise Failure(mistake, f"`{unmoved[0][0]}` is exactly as it began.")
+
+
+def _audit(tuning: Tuning) -> None:
+    """Name the cause of a mismatch, if what was watched shows it."""
+    run = tuning.run
+
+    def summed(update: Update) -> Iterator[Suspect]:
+        if update.gradient.norm() < tuning.max_norm:  # else clipping hides the factor
+            total = update.gradient * len(run.batches[update.number - 1][0])
+            seen = f"The gradient at update {update.number} is that of a sum, not a mean."
+            yield "gradient-scaled", clipped(total, tuning.max_norm), seen
+
+    forbid(*tuning.findings)
+    forbid_misplaced_clipping(tuning.clips)
+    if len(tuning.optimizers) == 1 or len(run.steps) == len(run.batches):  # no update is shared out
+        if any(step.state_lost for step in run.steps) and (count := len(tuning.optimizers)) > 1:
+            raise Failure(
+                "optimizer-bypassed", f"{count} optimizers took turns. Each began with no momentum."
+            )
+        expect_one_step_each(run)
+        expect_clipped_updates(run, tuning.max_norm, tuning.clips, summed)
+
+
+def _replayed_suspects(tuning: Tuning) -> Iterator[Suspect]:
+    """For updates that are made by hand."""
+    yield "clip-misplaced", tuning.replay(clips=False)[0], "The weights are those of a run without clipping."
+    for clips in (True, False):
+        stale = tuning.replay(clips=clips, clears=False)[0]
+        yield "missing-zero-grad", stale, "The weights are those of a run that never clears `.grad`."
 
 
 @criterion("the weights end where clipped updates in training mode take them")
 def updates_are_clipped(trial: Trial) -> None:
-    for tuning in trial.shared(tunings):
-        if _unmoved(tuning):
+    for tuning in _with_new_head(trial):
+        if tuning.unmoved:
             raise Undecided("This needs every parameter to be trained first.")
-        forbid(train_in_eval_mode(tuning.events))
-
-        def suspects(tuning: Tuning = tuning) -> Iterator[Suspect]:
-            yield (
-                "clip-misplaced",
-                tuning.replay(clips=False)[0],
-                "The weights are those of a run without clipping.",
-            )
-            for clips in (True, False):
-                stale = tuning.replay(clips=clips, clears=False)[0]
-                yield "missing-zero-grad", stale, "The weights are those of a run that never clears `.grad`."
-
-        expect_close(tuning.moved, tuning.replay()[0], "The weights' change", suspects(), TOLERANCE)
+        forbid(train_in_eval_mode(tuning.run.events))
+        settings = {"lr": tuning.lr, "momentum": 0.9, "dampening": 0, "weight_decay": 0, "nesterov": False}
+        for optimizer in tuning.optimizers:
+            expect_optimizer(optimizer, torch.optim.SGD, tuning.run.problem.model.parameters(), **settings)
+        moved, expected = tuning.moved, tuning.reference[0]
+        if not close(moved, expected, TOLERANCE):
+            _audit(tuning)
+            expect_close(moved, expected, "The weights' change", _replayed_suspects(tuning), TOLERANCE)
 
 
 @criterion("the graphs of finished batches do not pile up")
 def graphs_are_let_go(trial: Trial) -> None:
-    for tuning in trial.shared(tunings):
-        if not any(forward.backpropagated for forward in only(Forward, tuning.events)):
+    for tuning in _with_new_head(trial):
+        if not any(forward.backpropagated for forward in only(Forward, tuning.run.events)):
             raise Undecided("This needs a forward and a backward pass first.")
         if tuning.graphs_kept > 2:
             raise Failure(
@@ -385,13 +480,11 @@ def graphs_are_let_go(trial: Trial) -> None:
 
 @criterion("it returns each epoch's training loss per sample")
 def returns_training_losses(trial: Trial) -> None:
-    for tuning in trial.shared(tunings):
-        returned, (moved, losses) = expect_floats(tuning.returned, tuning.epochs), tuning.replay()
+    for tuning in _with_new_head(trial):
+        returned, (moved, losses) = expect_floats(tuning.run.returned, tuning.epochs), tuning.reference
         if not close(tuning.moved, moved, TOLERANCE):
             raise Undecided("This needs the right updates first.")
-        sizes = torch.tensor([float(len(x)) for x, _ in tuning.batches])
-        suspect = "mean-of-means", losses.mean(1), "Each batch counted the same, whatever its size."
-        expect_close(torch.tensor(returned), losses @ sizes / sizes.sum(), "The list of losses", [suspect])
+        _expect_epoch_losses(returned, losses, tuning.run.batches[: losses.shape[1]])
 
 
 REPAIR_FINE_TUNING = Exercise(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.optim import lr_scheduler
 
 from autograder.grading.accumulation import weighting_suspects
-from autograder.grading.clipping import clipped, clipping_suspects
-from autograder.grading.compare import Suspect, close, expect_close, expect_floats, kind_of, multiple
-from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
-from autograder.grading.problems import Batch, Loader, Problem, join, problems, uneven_sizes
+from autograder.grading.clipping import clipped, expect_clipped_updates, forbid_misplaced_clipping
+from autograder.grading.compare import Suspect, close, expect_close, expect_floats, kind_of
+from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
+from autograder.grading.problems import Batch, Loader, Problem, join, mix_modes, problems, uneven_sizes
+from autograder.grading.schedules import Pace, expect_schedule, watch_schedule
 from autograder.grading.updates import (
     Run,
     Update,
@@ -21,30 +23,12 @@ from autograder.grading.updates import (
     expect_one_step_each,
     expect_training_mode,
 )
+from autograder.probes.clipping import Clip, watch_clipping
 from autograder.probes.loop import Step, flat_weights, only, watch_loop
-from autograder.rules.gradients import missing_zero_grad, step_without_gradients
 
 LESSON = "24_clipping_and_schedules"
 
 DECAY = 0.9
-
-
-def expect_rates(run: Run, scheduled: Sequence[float], kind: str) -> None:
-    """`scheduled` has the rate of each update, and then the one to leave behind."""
-    used = [*(update.step.lr for update in run.updates), run.problem.optimizer.param_groups[0]["lr"]]
-    for number, (got, expected) in enumerate(zip(used, scheduled, strict=True), 1):
-        if not close(got, expected):
-            when = "After the last update the rate was" if number == len(used) else f"Update {number} used"
-            raise Failure(
-                "scheduler-misplaced", f"{when} {got:.4g}. The schedule, {kind}, has {expected:.4g} there."
-            )
-
-
-def expect_scheduler_steps(scheduler: Any, count: int, unit: str) -> None:
-    if scheduler.last_epoch != count:
-        raise Failure(
-            "scheduler-misplaced", f"After {count} {unit}, the scheduler's count is {scheduler.last_epoch}."
-        )
 
 
 # warmup_cosine
@@ -73,7 +57,9 @@ class Schedule:
 def follow_schedule(trial: Trial, batches: int, window: int, warmup: int) -> Schedule:
     epochs, starts = trial.rng.randint(3, 4), (trial.rng.uniform(0.1, 0.5), trial.rng.uniform(0.01, 0.05))
     weights = [torch.zeros(1, device=trial.device, requires_grad=True) for _ in starts]
-    optimizer = torch.optim.SGD([{"params": [w], "lr": lr} for w, lr in zip(weights, starts, strict=True)])
+    optimizer = torch.optim.SGD(
+        [{"params": weights[:1]}, {"params": weights[1:], "lr": starts[1]}], starts[0]
+    )
     scheduler = trial.answer(optimizer, epochs, batches, window, warmup)
     if isinstance(scheduler, torch.optim.Optimizer) or not hasattr(scheduler, "step"):
         raise Failure("wrong-type", f"The result should be a scheduler, but is {kind_of(scheduler)}.")
@@ -102,10 +88,11 @@ def expect_factors(schedule: Schedule, first: int, expected: Tensor, suspects: S
             continue
         k = int((factors - expected).abs().nan_to_num(math.inf).argmax())
         seen = f"For k = {first + k} the factor of group {group} is {factors[k]:.4f}, not {expected[k]:.4f}."
-        squared = ("rate-as-factor", expected * schedule.starts[0], "It includes the rate itself.")
-        for mistake, value, why in (*suspects, squared):
+        for mistake, value, why in suspects:
             if close(factors, value):
                 raise Failure(mistake, f"{seen} {why}")
+        if any(close(factors[0], expected[0] * start) for start in schedule.starts):
+            raise Failure("rate-as-factor", f"{seen} It includes the rate itself.")
         raise Failure(None, seen)
 
 
@@ -130,6 +117,8 @@ def expect_decay(schedule: Schedule) -> None:
         if total != warmup
     ]
     suspects.append(("schedule-shifted", schedule.cosine(length, 1), "The decay is one update ahead."))
+    late = schedule.cosine(length).index_fill(0, torch.tensor(0), (warmup + 1) / warmup)
+    suspects.append(("schedule-shifted", late, "The warm-up lasts one update too long."))
     expect_factors(schedule, warmup, schedule.cosine(length), suspects)
 
 
@@ -179,47 +168,55 @@ class Clipping:
     run: Run
     max_norm: float
     scheduled: list[float]
-    scheduler: Any
     windows: list[list[Batch]]
+    clips: list[Clip]
+    pace: Pace
 
 
 def clipped_run(trial: Trial, problem: Problem, tightness: float) -> Clipping:
-    model, optimizer = problem.model.eval(), problem.optimizer
+    model, optimizer = problem.model, problem.optimizer
     windows = [problem.batches(uneven_sizes(trial, count)) for count in (3, trial.rng.randint(2, 4), 1, 2)]
     start, joined = flat_weights(model), [join(window) for window in windows]
     max_norm = tightness * float(problem.reference(start, joined[0])[1].norm())
     scheduled = [optimizer.param_groups[0]["lr"] * DECAY**number for number in range(len(windows) + 1)]
     scheduler = lr_scheduler.ExponentialLR(optimizer, DECAY)
     given = [list(window) for window in windows]
-    with watch_loop(model, optimizer) as events:
+    with (
+        watch_loop(model, optimizer) as events,
+        watch_clipping(model) as clips,
+        watch_schedule(scheduler) as pace,
+    ):
         norms = trial.answer(model, given, problem.criterion, optimizer, scheduler, max_norm)
     run = Run(problem, start, joined, events, norms)
-    return Clipping(run, max_norm, scheduled, scheduler, windows)
+    return Clipping(run, max_norm, scheduled, windows, clips, pace)
 
 
 def clipped_runs(trial: Trial) -> list[Clipping]:
     """The limit is out of reach in the first run, so that a fault there is not one of clipping."""
-    cases = zip(problems(trial, batchnorm=False), (100, 0.1, 0.3, 0.9), strict=True)
+    *evaluating, mixed = problems(trial, batchnorm=False)
+    for problem in evaluating:
+        problem.model.eval()
+    mix_modes(mixed.model, training=True)
+    cases = zip((*evaluating, mixed), (100, 0.1, 0.3, 0.9), strict=True)
     return [clipped_run(trial, problem, tightness) for problem, tightness in cases]
 
 
 def window_suspects(clipping: Clipping, update: Update) -> Iterator[Suspect]:
+    """The wrong ways to weight micro-batches, and to clip them by hand."""
     problem, limit = clipping.run.problem, clipping.max_norm
-    window, got = clipping.windows[update.number - 1], update.step.gradient
-    what = f"The gradient at update {update.number}"
-    seen = f"{what} had norm {got.norm():.3g}. The limit is {limit:.3g}."
-    yield from clipping_suspects(update.gradient, limit, problem.twin, seen)
+    window = clipping.windows[update.number - 1]
+    if len(window) == 1:
+        return
     samples = sum(len(x) for x, _ in window)
-    parts = [problem.reference(update.step.before, batch)[1] * len(batch[0]) / samples for batch in window]
-    partial_sum = torch.zeros_like(got)
-    for part in parts:
+    partial_sum = torch.zeros_like(update.gradient)
+    for batch in window:
+        part = problem.reference(update.step.before, batch)[1] * len(batch[0]) / samples
         partial_sum = clipped(partial_sum, limit) + part
-    seen = f"{what} was clipped"
+    seen = f"The gradient at update {update.number} was clipped"
     yield "clip-misplaced", clipped(partial_sum, limit), f"{seen} after each micro-batch, still unfinished."
-    yield "clip-misplaced", partial_sum, f"{seen} before each backward pass, and not after the last."
+    if not close(partial_sum, update.gradient):
+        yield "clip-misplaced", partial_sum, f"{seen} before each backward pass, and not after the last."
     yield from weighting_suspects(problem, update.step.before, window)
-    if update.gradient.norm() > limit and (multiple(got, update.gradient) or 0) > 0:
-        yield "wrong-clipping", got, f"{seen} to a norm of {got.norm():.3g}. The limit is {limit:.3g}."
 
 
 @criterion("each window makes one update, in training mode", guard=True)
@@ -232,21 +229,14 @@ def each_window_updates(trial: Trial) -> None:
 @criterion("each update uses its window's whole gradient, clipped once")
 def whole_gradient_is_clipped(trial: Trial) -> None:
     for clipping in trial.shared(clipped_runs):
-        run = clipping.run
-        forbid(step_without_gradients(run.events))
-        for update in run.updates:
-            got, expected = update.step.gradient, clipped(update.gradient, clipping.max_norm)
-            if update.number > 1 and not close(got, expected):
-                forbid(missing_zero_grad(run.events))
-            what = f"The gradient at update {update.number}"
-            expect_close(got, expected, what, window_suspects(clipping, update))
+        suspects = partial(window_suspects, clipping)
+        expect_clipped_updates(clipping.run, clipping.max_norm, clipping.clips, suspects)
 
 
 @criterion("the scheduler steps once after each update")
 def schedule_counts_windows(trial: Trial) -> None:
     for clipping in trial.shared(clipped_runs):
-        expect_scheduler_steps(clipping.scheduler, len(clipping.run.updates), "updates")
-        expect_rates(clipping.run, clipping.scheduled, "built in updates")
+        expect_schedule(clipping.pace, clipping.scheduled, due=len(clipping.windows))
 
 
 @criterion("it returns each update's norm before clipping, as a float")
@@ -255,6 +245,8 @@ def norms_are_reported(trial: Trial) -> None:
         run, limit = clipping.run, clipping.max_norm
         for update, norm in zip(run.updates, expect_floats(run.returned, len(run.batches)), strict=True):
             true = float(update.gradient.norm())
+            if not close(norm, true):
+                forbid_misplaced_clipping(clipping.clips)
             seen = f"For update {update.number} you report {norm:.3g}, and the norm was {true:.3g}."
             suspects = [
                 ("wrong-norm-logged", limit, f"{seen} Yours is the limit."),
@@ -283,6 +275,7 @@ TRAIN_CLIPPED = Exercise(
 class Fit:
     run: Run
     scheduler: Any
+    pace: Pace
     losses: Sequence[float]
     """The validation loss after each epoch."""
     validated_after: list[int]
@@ -292,21 +285,15 @@ class Fit:
     def per_epoch(self) -> int:
         return len(self.run.batches) // len(self.losses)
 
-    def expect_decays(self, decays: Sequence[int], kind: str) -> None:
+    def expect_decays(self, decays: Sequence[int], due: int) -> None:
         """`decays` says how often the rate should have dropped, at each update and at the end."""
         start = self.run.problem.optimizer.defaults["lr"]
-        expect_rates(self.run, [start * DECAY**count for count in decays], kind)
-
-    def expect_no_loss_given(self) -> None:
-        if self.scheduler.last_epoch != int(self.scheduler.last_epoch):
-            raise Failure(
-                "wrong-scheduler-argument",
-                f"The scheduler's count is {self.scheduler.last_epoch:.3f}: it was given a loss.",
-            )
+        expect_schedule(self.pace, [start * DECAY**count for count in decays], due)
 
 
 def fit(trial: Trial, problem: Problem, interval: str, losses: Sequence[float]) -> Fit:
-    model, optimizer = problem.model.eval(), problem.optimizer
+    model = mix_modes(problem.model, training=True) if interval == "plateau" else problem.model.eval()
+    optimizer = problem.optimizer
     batches, start = problem.batches(uneven_sizes(trial, trial.rng.randint(2, 3))), flat_weights(model)
     scheduler = (
         lr_scheduler.ReduceLROnPlateau(optimizer, factor=DECAY, patience=0)
@@ -320,11 +307,11 @@ def fit(trial: Trial, problem: Problem, interval: str, losses: Sequence[float]) 
         model.eval()
         return losses[min(max(validated_after[-1] // len(batches), 1), len(losses)) - 1]
 
-    with watch_loop(model, optimizer) as events:
+    with watch_loop(model, optimizer) as events, watch_schedule(scheduler) as pace:
         trial.answer(
             model, Loader(batches), problem.criterion, optimizer, scheduler, interval, len(losses), validate
         )
-    return Fit(Run(problem, start, batches * len(losses), events), scheduler, losses, validated_after)
+    return Fit(Run(problem, start, batches * len(losses), events), scheduler, pace, losses, validated_after)
 
 
 def fits(trial: Trial) -> dict[str, Fit]:
@@ -353,18 +340,15 @@ def epochs_train_and_validate(trial: Trial) -> None:
 @criterion("a schedule built in updates steps after each update")
 def update_schedule_is_followed(trial: Trial) -> None:
     each = trial.shared(fits)["update"]
-    each.expect_no_loss_given()
-    expect_scheduler_steps(each.scheduler, len(each.run.updates), "updates")
-    each.expect_decays(range(len(each.run.updates) + 1), "built in updates")
+    updates = len(each.run.updates)
+    each.expect_decays(range(updates + 1), due=updates)
 
 
 @criterion("a schedule built in epochs steps after each epoch")
 def epoch_schedule_is_followed(trial: Trial) -> None:
     each = trial.shared(fits)["epoch"]
     updates = len(each.run.updates)
-    each.expect_no_loss_given()
-    expect_scheduler_steps(each.scheduler, len(each.losses), f"epochs of {each.per_epoch} updates")
-    each.expect_decays([done // each.per_epoch for done in range(updates + 1)], "built in epochs")
+    each.expect_decays([done // each.per_epoch for done in range(updates + 1)], due=len(each.losses))
 
 
 @criterion("a plateau schedule gets each epoch's validation loss")
@@ -373,15 +357,15 @@ def plateau_schedule_is_followed(trial: Trial) -> None:
     updates, losses = len(each.run.updates), each.losses
     if not each.validated_after:
         raise Undecided("This needs a validation first.")
-    expect_scheduler_steps(each.scheduler, len(losses), f"epochs of {each.per_epoch} updates")
-    if not close(each.scheduler.best, min(losses)):
+    if each.pace.run.steps == len(losses) and not close(each.scheduler.best, min(losses)):
         raise Failure(
             "wrong-scheduler-argument",
             f"The lowest validation loss was {min(losses):.3f}. "
             f"The lowest value that the scheduler got was {each.scheduler.best:.3f}.",
         )
     worse = next(epoch for epoch in range(1, len(losses)) if losses[epoch] > losses[epoch - 1])
-    each.expect_decays([int(done // each.per_epoch > worse) for done in range(updates + 1)], "on a plateau")
+    decays = [int(done // each.per_epoch > worse) for done in range(updates + 1)]
+    each.expect_decays(decays, due=len(losses))
 
 
 FIT_SCHEDULED = Exercise(

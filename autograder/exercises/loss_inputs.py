@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,10 +28,14 @@ from autograder.grading.evaluation import (
     expect_same_modes,
     expect_same_weights,
 )
-from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
-from autograder.grading.problems import Batch, Problem, problems
+from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
+from autograder.grading.losses import loss_findings, operations
+from autograder.grading.optimizers import expect_optimizer
+from autograder.grading.problems import Batch, Problem, mix_modes, problems
 from autograder.probes.intermediates import Intermediates
 from autograder.probes.loop import Backward, Event, Forward, flat_gradient, only, watch_loop
+from autograder.probes.optimizers import held_by
+from autograder.rules.parameters import Neglect, untrained_parameters
 
 LESSON = "23_loss_inputs"
 
@@ -105,6 +110,8 @@ def cross_entropy_suspects(logits: Tensor, y: Tensor, got: float) -> Iterator[Su
 
 def expect_cross_entropy(case: Classified) -> None:
     expected = functional.cross_entropy(case.logits, case.y)
+    if not close(case.loss, expected):
+        forbid(*loss_findings(case.loss))
     suspects = cross_entropy_suspects(case.logits.detach(), case.y, case.loss.item())
     expect_close(case.loss, expected, "The loss", suspects)
     expect_close(gradient_of(case.loss, case.logits), gradient_of(expected, case.logits), "The gradient")
@@ -134,7 +141,7 @@ def probabilities_are_reported(trial: Trial) -> None:
         expect_detached(case.probabilities, "The second result")
 
 
-@criterion("the loss and its gradient stay right for logits in the hundreds")
+@criterion("both results, and the gradient, stay right for logits in the hundreds")
 def large_logits_are_safe(trial: Trial) -> None:
     for ordinary in trial.shared(ordinary_logits):
         try:
@@ -143,11 +150,23 @@ def large_logits_are_safe(trial: Trial) -> None:
             raise Undecided("This needs the right loss for ordinary logits first.") from None
     logits = torch.randn(trial.rng.randint(5, 9), 4) * 100
     logits[0, :2] = torch.tensor([-450.0, 450.0])  # a probability that is 0 in float64 too
+    case = classify(trial, logits, torch.arange(len(logits)) % 4)
     try:
-        expect_cross_entropy(classify(trial, logits, torch.arange(len(logits)) % 4))
+        expect_cross_entropy(case)
     except Failure as failure:
         seen = failure.evidence.removesuffix(" No known mistake gives this value.")
-        raise Failure("log-of-softmax", f"It goes wrong only for large logits. {seen}") from None
+        seen, made = f"It goes wrong only for large logits. {seen}", operations(case.loss)
+        if made & {"Log", "Xlogy"}:
+            raise Failure("log-of-softmax", seen) from None
+        clamped = made & {"Clamp", "ClampMin", "ClampMax"}
+        raise Failure(None, f"{seen} A clamp changes them." if clamped else seen) from None
+    if not case.probabilities.isfinite().all():
+        raise Failure(
+            "wrong-probabilities",
+            "For large logits the second result holds NaN or infinity. In float32, `exp` overflows at 89.",
+        )
+    if close(ordinary.probabilities, ordinary.logits.softmax(dim=1)):
+        expect_close(case.probabilities, case.logits.softmax(dim=1), "For large logits, the second result")
 
 
 LOSS_AND_PROBABILITIES = Exercise(
@@ -186,10 +205,12 @@ def weighting_suspects(squares: Tensor, weights: Tensor, seen: str) -> Iterator[
         yield "wrong-reduction", value, f"{seen} {how}"
 
 
-def expect_weighted_error(trial: Trial, samples: int, width: int, *, flat: bool = False) -> None:
+def expect_weighted_error(
+    trial: Trial, samples: int, width: int, *, flat: bool = False, scale: float = 1
+) -> None:
     outputs = torch.randn(samples, width, device=trial.device, requires_grad=True)
     targets = outputs.detach() + torch.randn_like(outputs) + 0.5
-    weights = torch.linspace(0.4, 4, samples, device=trial.device)[torch.randperm(samples)]
+    weights = scale * torch.linspace(0.4, 4, samples, device=trial.device)[torch.randperm(samples)]
     squares = (outputs - targets) ** 2
     expected = squares.mean(dim=1) @ weights / weights.sum()
     given = targets[:, 0] if flat else targets
@@ -198,17 +219,23 @@ def expect_weighted_error(trial: Trial, samples: int, width: int, *, flat: bool 
     shapes = f"With outputs of shape {tuple(outputs.shape)} and targets of shape {tuple(given.shape)},"
     expect_tensor(loss, (), f"{shapes} the loss")
     seen = f"{shapes} your loss is {loss.item():.4f}, and should be {expected.item():.4f}."
-    tables = [shape for shape in made.shapes if samples not in (1, width) and shape.count(samples) > 1]
-    if tables and not close(loss, expected):
-        raise Failure("loss-broadcast", f"{seen} On the way it made a tensor of shape {tables[0]}.")
+    if not close(loss, expected):
+        if samples == 1 < width and close(loss, expected * width) and "Squeeze" in operations(loss):
+            expect_weighted_error(trial, 7, width)  # a fault of any batch has another cause
+            raise Failure("batch-dimension-lost", f"{seen} It takes each of the outputs for a sample.")
+        if samples not in (1, width):  # else a table of the samples cannot be told from a right shape
+            forbid(*loss_findings(loss))
+            if tables := [shape for shape in made.shapes if shape.count(samples) > 1]:
+                raise Failure("loss-broadcast", f"{seen} On the way it made a tensor of shape {tables[0]}.")
     expect_close(loss, expected, f"{shapes} the loss", weighting_suspects(squares.detach(), weights, seen))
     expect_close(gradient_of(loss, outputs), gradient_of(expected, outputs), f"{shapes} the gradient")
 
 
 @criterion("it is right for one output, with targets of shape (N,) or (N, 1)")
 def one_output_is_right(trial: Trial) -> None:
-    for flat in (True, False, True, False):
-        expect_weighted_error(trial, trial.rng.randint(5, 12), 1, flat=flat)
+    for scale in (1, 0.02):  # the weights add up to more than 1, and then to less
+        for flat in (True, False):
+            expect_weighted_error(trial, trial.rng.randint(5, 12), 1, flat=flat, scale=scale)
 
 
 @criterion("it is right for several outputs, also when there are as many as samples")
@@ -224,7 +251,8 @@ def one_sample_is_right(trial: Trial) -> None:
         try:
             expect_weighted_error(trial, 1, width, flat=flat)
         except IndexError as error:
-            raise Failure("wrong-shape", f"With a batch of one, a dimension went missing: {error}") from None
+            expect_weighted_error(trial, 7, width, flat=flat)
+            raise Failure("batch-dimension-lost", f"Only a batch of one raises: {error}") from None
 
 
 WEIGHTED_ERROR = Exercise(
@@ -245,6 +273,17 @@ WEIGHTED_ERROR = Exercise(
 
 
 @dataclass(frozen=True)
+class Stepped:
+    """One step of any optimizer."""
+
+    optimizer: torch.optim.Optimizer
+    passes: int
+    """The number of forward passes so far."""
+    holds_what_ran: bool
+    has_gradients: bool
+
+
+@dataclass(frozen=True)
 class Overfit:
     problem: Problem
     batch: Batch
@@ -252,16 +291,19 @@ class Overfit:
     lr: float
     returned: Any
     events: list[Event]
-    stepped: list[bool]
-    """For each step of any optimizer, whether it held the given model's own parameters."""
+    stepped: list[Stepped]
     before: ModelState
     gradient: Tensor
 
-    def losses(self, *, clear: bool = True) -> list[float]:
+    @cached_property
+    def losses(self) -> list[float]:
+        return self.replay(self.steps)
+
+    def replay(self, steps: int, *, clear: bool = True) -> list[float]:
         """The reference loss after 0, 1, 2 and so on up to `steps` updates."""
         model, losses = copy.deepcopy(self.problem.twin).eval(), []
         optimizer = torch.optim.Adam(model.parameters(), lr=self.lr)
-        for _ in range(self.steps + 1):
+        for _ in range(steps + 1):
             if clear:
                 optimizer.zero_grad()
             loss = self.problem.criterion(model(self.batch[0]), self.batch[1])
@@ -274,23 +316,35 @@ class Overfit:
 def overfit(trial: Trial, problem: Problem) -> Overfit:
     model, [(x, y)] = problem.model, problem.batches([trial.rng.randint(5, 9)])
     steps, lr = trial.rng.randint(5, 8), trial.rng.uniform(0.02, 0.04)
-    before, gradient, stepped = ModelState.of(model), flat_gradient(model), []
+    before, gradient, stepped = ModelState.of(model), flat_gradient(model), list[Stepped]()
+    first = next(layer for layer in model.modules() if list(layer.parameters(recurse=False)))
+    ran: set[Tensor] = set()
+
+    def note_layer(layer: torch.nn.Module, args: Any, output: Tensor) -> None:
+        """A copy of the model shares this hook, and passes its own layer."""
+        ran.update(layer.parameters() if output.requires_grad else ())
 
     def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        stepped.append(not set(model.parameters()).isdisjoint(optimizer.param_groups[0]["params"]))
+        held, passes = held_by(optimizer), len(only(Forward, events))
+        filled = any(parameter.grad is not None and parameter.grad.any() for parameter in held)
+        stepped.append(Stepped(optimizer, passes, not ran.isdisjoint(held), filled))
 
-    with watch_loop(model) as events, register_optimizer_step_post_hook(note_step):
+    with (
+        watch_loop(model) as events,
+        first.register_forward_hook(note_layer),
+        register_optimizer_step_post_hook(note_step),
+    ):
         returned = trial.answer(model, x.clone(), y.clone(), problem.criterion, steps, lr)
     return Overfit(problem, (x, y), steps, lr, returned, events, stepped, before, gradient)
 
 
 def overfits(trial: Trial) -> list[Overfit]:
-    plain, used, mixed, frozen = problems(trial)
+    plain, used, mixed, misleading = problems(trial)
     for parameter in used.model.parameters():
         parameter.grad = torch.randn_like(parameter)
     mixed.model.get_submodule("0").eval()
-    frozen.model.eval()
-    return [overfit(trial, problem) for problem in (plain, used, mixed, frozen)]
+    mix_modes(misleading.model, training=False)
+    return [overfit(trial, problem) for problem in (plain, used, mixed, misleading)]
 
 
 def returned_losses(run: Overfit) -> list[float]:
@@ -313,37 +367,49 @@ def overfit_is_in_evaluation_mode(trial: Trial) -> None:
 @criterion("the first result is the loss before any update")
 def initial_loss_is_right(trial: Trial) -> None:
     for run in trial.shared(overfits):
-        got, losses = returned_losses(run)[0], run.losses()
-        late = ("loss-after-update", losses[1], f"You report {got:.4f}, the loss after the first update.")
-        expect_close(got, losses[0], "The initial loss", [late])
+        got = returned_losses(run)[0]
+        late = [
+            ("loss-after-update", loss, f"You report {got:.4f}, the loss after update {number}.")
+            for number, loss in enumerate(run.losses[1:], 1)
+            if number in (1, run.steps - 1, run.steps)
+        ]
+        expect_close(got, run.losses[0], "The initial loss", late)
 
 
-def final_loss_suspects(run: Overfit, losses: list[float]) -> Iterator[Suspect]:
+def unchanged_loss_cause(run: Overfit) -> tuple[str, str] | None:
     if not run.stepped:
-        yield "missing-step", losses[0], "No optimizer stepped, and the loss is as it was."
-    elif not only(Backward, run.events):
-        yield "step-without-gradients", losses[0], "No backward pass ran, and the loss is as it was."
-    yield (
-        "wrong-update-count",
-        losses[-2],
-        f"The final loss is that after {run.steps - 1} updates, not after {run.steps}. "
-        "A loss from inside the loop comes before its own update.",
-    )
-    yield "missing-zero-grad", run.losses(clear=False)[-1], "The final loss is that of gradients that add up."
-    if run.stepped and all(run.stepped):
-        yield (
-            "untrained-parameters",
-            losses[0],
-            "The loss did not change. The optimizer holds the given model's parameters: "
-            "is that the model that you ran?",
-        )
+        return "missing-step", "No optimizer stepped."
+    if not only(Backward, run.events):
+        return "step-without-gradients", "No backward pass ran."
+    if not any(step.holds_what_ran for step in run.stepped):
+        finding = untrained_parameters(["the parameters of the model that you ran"], Neglect.REPLACED)
+        return finding.mistake, finding.evidence
+    if not any(step.has_gradients for step in run.stepped):
+        return "step-without-gradients", "At each step, every `.grad` was empty."
+    return None
+
+
+def final_loss_suspects(run: Overfit) -> Iterator[Suspect]:
+    if cause := unchanged_loss_cause(run):
+        yield cause[0], run.losses[0], f"The loss is as it was. {cause[1]}"
+    passes = len(only(Forward, run.events))
+    made = sum(step.passes < passes for step in run.stepped)
+    if 0 < made <= 2 * run.steps:
+        early = " A loss from inside the loop comes before its own update." if made < len(run.stepped) else ""
+        seen = f"The final loss is that after update {made}, not after update {run.steps}.{early}"
+        yield "wrong-update-count", run.replay(made)[-1], seen
+    stale = run.replay(run.steps, clear=False)[-1]
+    yield "missing-zero-grad", stale, "The final loss is that of gradients that add up."
+    yield "wrong-update-count", run.losses[-2], f"The final loss is that before update {run.steps}."
 
 
 @criterion("the second result is the loss after `steps` updates by Adam")
 def final_loss_is_right(trial: Trial) -> None:
     for run in trial.shared(overfits):
-        got, losses = returned_losses(run)[1], run.losses()
-        expect_close(got, losses[-1], "The final loss", final_loss_suspects(run, losses), tolerance=3e-4)
+        got = returned_losses(run)[1]
+        for optimizer in dict.fromkeys(step.optimizer for step in run.stepped):
+            expect_optimizer(optimizer, torch.optim.Adam, held_by(optimizer), lr=run.lr, weight_decay=0)
+        expect_close(got, run.losses[-1], "The final loss", final_loss_suspects(run), tolerance=3e-4)
 
 
 @criterion("the model is left as it was found", guard=True)

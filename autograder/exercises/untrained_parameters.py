@@ -14,8 +14,10 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from autograder.grading.compare import close, expect_close, expect_tensor, kind_of
 from autograder.grading.evaluation import ModelState, changed
-from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
+from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
+from autograder.grading.optimizers import expect_held, expect_optimizer
 from autograder.probes.loop import flat_gradient, flat_weights
+from autograder.rules.parameters import Neglect, untrained_parameters
 
 LESSON = "22_untrained_parameters"
 
@@ -48,17 +50,14 @@ def groups_of(parameter: Tensor, optimizer: Optimizer) -> list[dict[str, Any]]:
     return [group for group in optimizer.param_groups for held in group["params"] if held is parameter]
 
 
-def expect_trainable(parameters: Iterable[tuple[str, Tensor]], optimizer: Optimizer) -> None:
+def expect_trainable(model: nn.Module, part: str, optimizer: Optimizer, why: Neglect) -> None:
+    parameters = list(model.get_submodule(part).named_parameters(part))
     for name, parameter in parameters:
-        groups = groups_of(parameter, optimizer)
         if not parameter.requires_grad:
             raise Failure("left-frozen", f"`{name}` should learn, and does not require grad.")
-        if not groups:
-            raise Failure(
-                "untrained-parameters", f"`{name}` requires grad, but the optimizer does not hold it."
-            )
-        if len(groups) > 1:
-            raise Failure("parameter-held-twice", f"The optimizer holds `{name}` {len(groups)} times.")
+        if (times := len(groups_of(parameter, optimizer))) > 1:
+            raise Failure("parameter-held-twice", f"The optimizer holds `{name}` {times} times.")
+    expect_held(parameters, model, [optimizer], why)
 
 
 def expect_frozen(parameters: Iterable[tuple[str, Tensor]]) -> None:
@@ -167,13 +166,21 @@ class Stack:
         given = {id(parameter) for _, parameter in self.given()}
         return [parameter for parameter in self.model.parameters() if id(parameter) not in given]
 
-    def expect_registered(self, parameter: Tensor, owner: str) -> None:
-        for where, listed in (
-            ("parameters()", self.model.parameters()),
-            ("state_dict()", self.model.state_dict(keep_vars=True).values()),
-        ):
-            if not any(entry is parameter for entry in listed):
-                raise Failure("untrained-parameters", f"`{where}` lacks the parameters of {owner}.")
+    def expect_saved(self, parameter: Tensor, owner: str) -> None:
+        if parameter not in set(self.model.state_dict(keep_vars=True).values()):
+            raise Failure(None, f"`state_dict()` lacks the parameters of {owner}.")
+
+
+def shares_memory(gate: Tensor) -> bool:
+    return 0 in gate.squeeze().stride()
+
+
+def blame_missing_gate(model: nn.Module) -> Failure:
+    loose = [value for value in vars(model).values() if isinstance(value, Tensor) and value.requires_grad]
+    why = Neglect.PLAIN if loose else Neglect.BUFFER if list(model.buffers()) else Neglect.UNREGISTERED
+    finding = untrained_parameters(["the gate's factors"], why)
+    computed = " An operation on a parameter returns a plain tensor." if loose and loose[0].grad_fn else ""
+    return Failure(finding.mistake, finding.evidence + computed)
 
 
 def stacks(trial: Trial) -> list[Stack]:
@@ -195,8 +202,15 @@ def stacks(trial: Trial) -> list[Stack]:
 @criterion("the blocks and the heads are in `parameters()` and `state_dict()`")
 def given_modules_are_registered(trial: Trial) -> None:
     for stack in trial.shared(stacks):
+        listed, own = set(stack.model.parameters()), stack.own()
+        lacking = {owner: parameter for owner, parameter in stack.given() if parameter not in listed}
+        for owner, parameter in lacking.items():
+            if any(torch.equal(parameter.cpu(), other.cpu()) for other in own):
+                raise Failure(None, f"`parameters()` has a copy of {owner}, not the given module.")
+        if lacking:
+            forbid(untrained_parameters(list(lacking), Neglect.UNREGISTERED))
         for owner, parameter in stack.given():
-            stack.expect_registered(parameter, owner)
+            stack.expect_saved(parameter, owner)
 
 
 @criterion("the gate is a parameter, with one factor of 0.5 for each feature")
@@ -204,14 +218,22 @@ def gate_is_registered(trial: Trial) -> None:
     for stack in trial.shared(stacks):
         own = stack.own()
         if not own:
-            raise Failure("untrained-parameters", "`parameters()` lacks the gate.")
+            raise blame_missing_gate(stack.model)
         if len(own) > 1:
             raise Failure(None, f"Beside the given modules there are {len(own)} parameters, not one gate.")
-        stack.expect_registered(own[0], "the gate")
+        stack.expect_saved(own[0], "the gate")
         if not own[0].requires_grad:
             raise Failure("left-frozen", "The gate does not require grad.")
         expect_tensor(own[0].squeeze(), (stack.features,), "The gate")
-        expect_close(own[0], torch.full((stack.features,), 0.5), "The gate's starting value")
+        if shares_memory(own[0]):
+            raise Failure(
+                None,
+                "The gate's factors share one number in memory, as after `expand`. "
+                "An optimizer cannot update them.",
+            )
+        for factor in own[0].flatten().tolist():
+            if not close(factor, 0.5):
+                raise Failure(None, f"A factor of the gate has the starting value {factor:.3g}, not 0.5.")
 
 
 @criterion("outputs and gradients follow the given formula, also after the gate has changed", guard=True)
@@ -220,6 +242,8 @@ def stack_computes_the_same(trial: Trial) -> None:
         trained = [parameter for parameter in stack.model.parameters() if parameter.requires_grad]
         if len(stack.own()) != 1 or len(trained) != len(list(stack.given())) + 1:
             raise Undecided("This needs all the parameters to be registered and trainable first.")
+        if shares_memory(stack.own()[0]):
+            raise Undecided("This needs a gate whose factors can differ first.")
         stack.model.to(trial.device)
         [gate] = stack.own()
         nn.init.uniform_(gate, 0.7, 1.5)
@@ -227,7 +251,8 @@ def stack_computes_the_same(trial: Trial) -> None:
         for block in stack.blocks:
             hidden = hidden + gate * block(hidden)
         for task, head in stack.heads.items():
-            got, expected = expect_tensor(stack.model(x.clone(), task), what="The output"), head(hidden)
+            expected = head(hidden)
+            got = expect_tensor(stack.model(x.clone(), task), expected.shape, "The output")
             expect_close(got, expected, f"The output for the task {task!r}")
             gradients = []
             for outputs in (got, expected):
@@ -304,7 +329,8 @@ def new_head_learns(trial: Trial) -> None:
     for run in trial.shared(preparations):
         expect_new_head(run)
         head = run.model.head
-        expect_trainable(head.named_parameters("head"), run.optimizer)
+        expect_trainable(run.model, "head", run.optimizer, Neglect.LEFT_OUT)
+        expect_optimizer(run.optimizer, SGD, head.parameters(), lr=run.lr, momentum=0, weight_decay=0)
         for number in (1, 2):
             before = flat_weights(head)
             train(run.model, run.optimizer, 1)
@@ -340,6 +366,13 @@ OPTIMIZERS: tuple[Callable[..., Optimizer], ...] = (
     partial(AdamW, weight_decay=0.1),
     partial(SGD, momentum=0.9),
 )
+
+
+def with_slow_head(trial: Trial, make: Callable[..., Optimizer], model: Any, *parts: nn.Module) -> Optimizer:
+    """The first group is the head's, and has a rate of its own. Each part's group has the default rate."""
+    lr = trial.rng.uniform(0.01, 0.05)
+    groups = [{"params": part.parameters()} for part in parts]
+    return make([{"params": model.head.parameters(), "lr": lr / 4}, *groups], lr=lr)
 
 
 def standing(parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:
@@ -385,12 +418,16 @@ def freeze_and_train(trial: Trial, model: nn.Module, name: str, optimizer: Optim
 def release_and_train(trial: Trial, model: nn.Module, name: str, optimizer: Optimizer) -> None:
     part, lr = model.get_submodule(name), optimizer.defaults["lr"]
     switch(trial, model, name, optimizer, trainable=True)
-    expect_trainable(part.named_parameters(name), optimizer)
+    expect_trainable(model, name, optimizer, Neglect.THAWED)
     before = ModelState.of(part)
     train(model, optimizer, 2, set_to_none=False)
     moved = changed(before.weights, ModelState.of(part).weights)
     for key, parameter in part.named_parameters():
-        expect_close(groups_of(parameter, optimizer)[0]["lr"], lr, f"The learning rate of `{name}.{key}`")
+        if not close(rate := groups_of(parameter, optimizer)[0]["lr"], lr):
+            raise Failure(
+                "wrong-optimizer",
+                f"`{name}.{key}` is in a group with a rate of {rate:.3g}. The default rate is {lr:.3g}.",
+            )
         if key not in moved:
             raise Failure(None, f"`{name}.{key}` did not change in two updates.")
 
@@ -399,7 +436,7 @@ def release_and_train(trial: Trial, model: nn.Module, name: str, optimizer: Opti
 def frozen_part_stops(trial: Trial) -> None:
     for make, name in zip(OPTIMIZERS, ("body.0", "body.2"), strict=True):
         model = body_and_head(trial)
-        optimizer = make(model.parameters(), lr=trial.rng.uniform(0.01, 0.05))
+        optimizer = with_slow_head(trial, make, model, model.body)
         train(model, optimizer, 2)
         freeze_and_train(trial, model, name, optimizer)
 
@@ -409,7 +446,7 @@ def released_part_learns(trial: Trial) -> None:
     for make in OPTIMIZERS:
         model = body_and_head(trial)
         model.body.requires_grad_(False)
-        optimizer = make(model.head.parameters(), lr=trial.rng.uniform(0.01, 0.05))
+        optimizer = with_slow_head(trial, make, model)
         for name in ("body.2", "body.0"):
             train(model, optimizer, 1)
             release_and_train(trial, model, name, optimizer)
@@ -419,8 +456,7 @@ def released_part_learns(trial: Trial) -> None:
 def switching_back_and_forth_works(trial: Trial) -> None:
     model = body_and_head(trial)
     model.body.requires_grad_(False)
-    groups = [{"params": model.head.parameters()}, {"params": model.body[2].parameters()}]
-    optimizer = OPTIMIZERS[0](groups, lr=trial.rng.uniform(0.01, 0.05))
+    optimizer = with_slow_head(trial, OPTIMIZERS[0], model, model.body[2])
     train(model, optimizer, 1)
     for _ in range(2):
         release_and_train(trial, model, "body", optimizer)
@@ -436,7 +472,8 @@ SET_TRAINABLE = Exercise(
     hints=(
         "`requires_grad` speaks to autograd alone. In each direction, what does the optimizer need?",
         "The optimizer skips a parameter only if its `.grad` is `None`, and updates one only if a group "
-        "holds it. Decide for each parameter, not for the part as a whole.",
+        "holds it. Decide for each parameter, not for the part as a whole. A group that is already "
+        "there may have another rate than the default.",
     ),
     points=3,
 )

@@ -1,11 +1,17 @@
 """The right way to clip a flat gradient, and the usual wrong ones."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from autograder.grading.compare import Suspect
+from autograder.grading.compare import TOLERANCE, Suspect, close, describe_factor, expect_close, multiple
+from autograder.grading.exercise import forbid
+from autograder.grading.updates import Run, Update
+from autograder.probes.clipping import Clip
+from autograder.rules.clipping import clip_misplaced
+from autograder.rules.gradients import missing_zero_grad, step_without_gradients
 
 
 def clipped(gradient: Tensor, max_norm: float) -> Tensor:
@@ -20,3 +26,53 @@ def clipping_suspects(raw: Tensor, limit: float, model: nn.Module, seen: str) ->
     yield "wrong-clipping", raw * limit / raw.norm(), f"{seen} It was within the limit, and was scaled up."
     yield "wrong-clipping", apart, f"{seen} Each parameter was clipped on its own."
     yield "wrong-clipping", raw.clamp(-limit, limit), f"{seen} Its elements were clipped one by one."
+
+
+def forbid_misplaced_clipping(clips: Sequence[Clip]) -> None:
+    """Call this after a mismatch, with what `watch_clipping` saw over two or more updates."""
+    forbid(clip_misplaced(Counter(clips)))
+
+
+def _update_suspects(
+    run: Run, update: Update, limit: float, clips: Sequence[Clip], tolerance: float
+) -> Iterator[Suspect]:
+    got, raw, model = update.step.gradient, update.gradient, run.problem.twin
+    what = f"The gradient at update {update.number}"
+    seen = f"{what} had norm {got.norm():.3g}. The limit is {limit:.3g}."
+    in_time, too_long = clips.count(Clip.READY) >= len(run.updates), bool(raw.norm() > limit)
+    if in_time:
+        yield "wrong-clipping", raw, f"{seen} Clipping ran in time, and left it as it was."
+    factor = multiple(got, raw, tolerance) or 0
+    if factor > 1 and in_time and not too_long:  # PyTorch's clipping never lengthens a gradient
+        yield "gradient-scaled", got, f"{what} {describe_factor(factor)}."
+    yield from clipping_suspects(raw, limit, model, seen)
+    if factor > 0 and too_long:
+        yield "wrong-clipping", got, f"{seen} It points the right way, at another length."
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    parts = list(zip(got.split(sizes), raw.split(sizes), strict=True))
+    touched = torch.cat([torch.full_like(a, not close(a, b, tolerance)) for a, b in parts]).bool()
+    some = torch.where(touched, clipped(raw * touched, limit), raw)
+    yield "wrong-clipping", some, f"{seen} Only some of the parameters were clipped."
+
+
+def expect_clipped_updates(
+    run: Run,
+    limit: float,
+    clips: Sequence[Clip],
+    more: Callable[[Update], Iterable[Suspect]] = lambda update: (),
+    tolerance: float = TOLERANCE,
+) -> None:
+    """Each update used its own samples' gradient, clipped to a norm of `limit`.
+
+    `clips` is what `watch_clipping` saw, and `more` gives an exercise's own suspects, which come first.
+    """
+    forbid(step_without_gradients(run.events))
+    for update in run.updates:
+        got, expected = update.step.gradient, clipped(update.gradient, limit)
+        if close(got, expected, tolerance):
+            continue
+        if update.number > 1:
+            forbid(missing_zero_grad(run.events))
+        forbid_misplaced_clipping(clips)
+        suspects = [*more(update), *_update_suspects(run, update, limit, clips, tolerance)]
+        expect_close(got, expected, f"The gradient at update {update.number}", suspects, tolerance)

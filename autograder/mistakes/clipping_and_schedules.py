@@ -7,11 +7,12 @@ LESSON = "24_clipping_and_schedules"
 MISTAKES = (
     Mistake(
         "clip-misplaced",
-        "Clipping is missing, or happens at the wrong moment",
-        explanation="Clipping rescales whatever is in `.grad` when it is called. It works only on "
-        "the finished, true gradient, before the optimizer has read it.",
-        look="Is there a line that clips, and what is in `.grad` when it runs?",
-        remedy="Clip after the last `backward()` and any `unscale_()`, directly before `step()`.",
+        "Clipping is missing, or does not get the finished gradient",
+        explanation="Clipping rescales whatever is in `.grad` of the parameters that it is given, when it "
+        "is called. It works only on the finished, true gradient, before the optimizer has read it.",
+        look="Is there a line that clips? Each time that it runs, what is it given, and what is in `.grad`?",
+        remedy="Clip a fresh `model.parameters()` after the last `backward()` and any `unscale_()`, "
+        "directly before `step()`.",
         lesson=LESSON,
         symptom="Gradient clipping makes no difference",
     ),

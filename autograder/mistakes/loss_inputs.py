@@ -54,6 +54,15 @@ MISTAKES = (
         lesson=LESSON,
     ),
     Mistake(
+        "batch-dimension-lost",
+        "A batch of one loses its batch dimension",
+        explanation="`squeeze()` without an argument removes every dimension of size 1, also that of the "
+        "samples. What follows then takes the outputs for samples.",
+        look="Write down the shape after each operation, for a batch of one.",
+        remedy="Name the dimension, as in `squeeze(-1)`, or reshape to the shape that you want.",
+        lesson=LESSON,
+    ),
+    Mistake(
         "wrong-reduction",
         "The errors are combined by another rule than the task's",
         explanation="A sum, a mean and a weighted mean differ in scale, and so do their gradients.",

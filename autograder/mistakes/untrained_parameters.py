@@ -7,11 +7,11 @@ LESSON = "22_untrained_parameters"
 MISTAKES = (
     Mistake(
         "untrained-parameters",
-        "The optimizer does not hold some parameters that should learn",
-        explanation="An optimizer updates only the tensors that it was handed. Any other parameter still "
-        "gets a gradient from `backward()`, and nothing ever applies it.",
-        look="Compare the layers that run with `model.named_parameters()`, and those with what the "
-        "optimizer was given, at the moment when it was built.",
+        "Some tensors that should learn are out of the optimizer's reach",
+        explanation="A module lists only the `nn.Parameter`s and modules that are assigned to it, and an "
+        "optimizer updates only the tensors that it was handed. Nothing applies any other gradient.",
+        look="Compare what `forward` uses with `model.named_parameters()`. If there is an optimizer, "
+        "compare those with what it was given, at the moment when it was built.",
         remedy="Keep layers in `nn.ModuleList` or `nn.ModuleDict`, and build the optimizer after the last "
         "change to the model, or extend it with `add_param_group`.",
         lesson=LESSON,
@@ -66,10 +66,20 @@ MISTAKES = (
     ),
     Mistake(
         "head-not-replaced",
-        "The head is not a fresh layer of the right size",
-        explanation="A layer's weights are made when it is built. Setting `out_features` changes none.",
-        look="Print the shape of the head's weight before and after your code.",
+        "The given model does not get a fresh head of the right size",
+        explanation="A model runs the layers that are assigned to it. Setting `out_features` changes no "
+        "weights, and building another model leaves the caller's as it was.",
+        look="After your code has run, print the model that was passed in, and its head's weight.",
         remedy="Assign a new `nn.Linear` to the attribute that held the old head.",
+        lesson=LESSON,
+    ),
+    Mistake(
+        "wrong-optimizer",
+        "The optimizer's kind or settings are not those of the task",
+        explanation="An update depends on the optimizer's class, and on the settings of the group that "
+        "holds the parameter. A setting that you leave out takes its default.",
+        look="Print the optimizer, which lists each group's settings. Which group holds the parameter?",
+        remedy="Build the optimizer that the task names, and give new parameters a group of their own.",
         lesson=LESSON,
     ),
     Mistake(

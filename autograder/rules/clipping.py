@@ -1,20 +1,9 @@
 """The rule on when gradients are clipped."""
 
 from collections import Counter
-from enum import Enum
 
+from autograder.probes.clipping import Clip
 from autograder.rules import Finding
-
-
-class Clip(Enum):
-    """What was in `.grad` when a clipping function ran."""
-
-    READY = "the finished gradient"
-    EMPTY = "no gradient, because it ran before `backward()`, after clearing, or on no parameters"
-    EXHAUSTED = "no parameters, because the first call had used up the generator from `parameters()`"
-    SPENT = "only a gradient that `step()` had already used"
-    SCALED = "a gradient that still carried the scaler's factor"
-    PARTIAL = "a partial sum, to which later micro-batches were added"
 
 
 def clip_misplaced(calls: Counter[Clip]) -> Finding | None:

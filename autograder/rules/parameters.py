@@ -9,6 +9,7 @@ from autograder.rules import Finding
 class Neglect(Enum):
     UNREGISTERED = "The model uses them without having registered them, so `parameters()` leaves them out."
     PLAIN = "They require gradients, but are not `nn.Parameter`s, so `parameters()` leaves them out."
+    BUFFER = "They are buffers, which are saved and not trained, so `parameters()` leaves them out."
     REBUILT = "They are made anew in each forward pass."
     REPLACED = "The optimizer holds other parameters, which the model does not use."
     THAWED = "They were unfrozen after the optimizer was built, and never added to it."

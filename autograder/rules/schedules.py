@@ -33,6 +33,8 @@ class Schedule:
     has_fallen: bool = False
     below_tenth: int = 0
     below_thousandth: int = 0
+    due: int | None = None
+    """The right number of steps, where that is known. The rule then has no need to guess at the pace."""
 
     def add_update(self, rate: float) -> None:
         self.updates += 1
@@ -104,7 +106,17 @@ def _too_seldom(run: Schedule) -> Cause | None:
     return None
 
 
+def _miscounted(run: Schedule) -> Cause | None:
+    if run.steps == run.due:
+        return None
+    stepped = {0: "never stepped", 1: "stepped once"}.get(run.steps, f"stepped {run.steps} times")
+    return f"{stepped} in {run.updates} updates, and its schedule called for {run.due} steps", None
+
+
 def scheduler_misplaced(run: Schedule, finished: bool) -> Finding | None:
     """Only a run that has `finished` can show that a schedule was left incomplete."""
-    cause = _out_of_turn(run) or _too_often(run) or (_too_seldom(run) if finished else None)
+    if run.due is not None:
+        cause = (_miscounted(run) if finished else None) or _out_of_turn(run)
+    else:
+        cause = _out_of_turn(run) or _too_often(run) or (_too_seldom(run) if finished else None)
     return None if cause is None else Finding("scheduler-misplaced", f"The {run.kind} {cause[0]}.", cause[1])

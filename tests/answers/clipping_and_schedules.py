@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # warmup_cosine
 
@@ -49,6 +49,48 @@ def looks_up_a_table(optimizer, epochs, batches, window, warmup):
     return lr_scheduler.LambdaLR(optimizer, lambda k: table[k])
 
 
+@right("warmup_cosine")
+def writes_out_both_formulas(optimizer, epochs, batches_per_epoch, window, warmup):
+    total = epochs * math.ceil(batches_per_epoch / window)
+
+    def factor(k):
+        if k < warmup:
+            return (k + 1) / warmup
+        return (1 + math.cos(math.pi * (k - warmup) / (total - warmup))) / 2
+
+    return lr_scheduler.LambdaLR(optimizer, factor)
+
+
+@wrong("warmup_cosine", "rate-as-factor")
+def returns_the_default_rate(optimizer, epochs, batches_per_epoch, window, warmup):
+    total = epochs * math.ceil(batches_per_epoch / window)
+
+    def factor(k):
+        if k < warmup:
+            return (k + 1) / warmup
+        return (1 + math.cos(math.pi * (k - warmup) / (total - warmup))) / 2
+
+    return lr_scheduler.LambdaLR(optimizer, lambda k: optimizer.defaults["lr"] * factor(k))
+
+
+@wrong("warmup_cosine", "schedule-shifted", says="too long")
+def warms_up_once_more(optimizer, epochs, batches_per_epoch, window, warmup):
+    total = epochs * math.ceil(batches_per_epoch / window)
+
+    def factor(k):
+        if k <= warmup:
+            return (k + 1) / warmup
+        return (1 + math.cos(math.pi * (k - warmup) / (total - warmup))) / 2
+
+    return lr_scheduler.LambdaLR(optimizer, factor)
+
+
+@wrong("warmup_cosine", "rate-as-factor")
+def returns_the_current_rate(optimizer, epochs, batches, window, warmup):
+    group, total = optimizer.param_groups[1], updates(epochs, batches, window)
+    return lr_scheduler.LambdaLR(optimizer, lambda k: group["lr"] * factor(k, total, warmup))
+
+
 for mistake, answer in (
     ("wrong-schedule-length", schedule("counts_batches", lambda e, b, w: e * b)),
     ("wrong-schedule-length", schedule("rounds_down", lambda e, b, w: e * (b // w))),
@@ -73,6 +115,12 @@ def norm_of(model):
     return math.hypot(*(p.grad.norm().item() for p in model.parameters() if p.grad is not None))
 
 
+def clip_by_hand(model, max_norm):
+    factor = min(1, max_norm / norm_of(model))
+    for parameter in model.parameters():
+        parameter.grad *= factor
+
+
 def windowed(inner, outer):
     """A loop with the lines `inner` for each micro-batch, and then `outer` for each window."""
 
@@ -83,6 +131,9 @@ def windowed(inner, outer):
             "clip_generator": lambda: nn.utils.clip_grad_norm_(once, max_norm),
             "clip_values": lambda: nn.utils.clip_grad_value_(model.parameters(), max_norm),
             "clip_each": lambda: [nn.utils.clip_grad_norm_(p, max_norm) for p in model.parameters()],
+            "clip_twice_as_far": lambda: nn.utils.clip_grad_norm_(model.parameters(), 2 * max_norm),
+            "clip_by_hand": lambda: clip_by_hand(model, max_norm),
+            "measure": lambda: norms.append(nn.utils.clip_grad_norm_(model.parameters(), math.inf).item()),
             "log": lambda: norms.append(norm_of(model)),
             "step": optimizer.step,
             "schedule": scheduler.step,
@@ -102,6 +153,69 @@ def windowed(inner, outer):
 
 
 right("train_clipped")(windowed("", "log clip step clear schedule"))
+right("train_clipped")(windowed("", "measure clip step clip schedule clear"))
+
+
+@right("train_clipped")
+def clears_before_each_window(model, windows, criterion, optimizer, scheduler, max_norm):
+    model.train()
+    norms = []
+    for window in windows:
+        optimizer.zero_grad()
+        total = sum(len(x) for x, _ in window)
+        for x, y in window:
+            (criterion(model(x), y) * len(x) / total).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+        scheduler.step()
+        norms.append(norm.item())
+    return norms
+
+
+@right("train_clipped")
+def clears_only_afterwards(model, windows, criterion, optimizer, scheduler, max_norm):
+    model.train()
+    norms = []
+    for window in windows:
+        total = sum(len(x) for x, _ in window)
+        for x, y in window:
+            (criterion(model(x), y) * len(x) / total).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        norms.append(norm.item())
+    return norms
+
+
+@wrong("train_clipped", "clip-misplaced", says="used up the generator")
+def keeps_the_generator(model, windows, criterion, optimizer, scheduler, max_norm):
+    model.train()
+    norms = []
+    ps = model.parameters()
+    for window in windows:
+        optimizer.zero_grad()
+        total = sum(len(x) for x, _ in window)
+        for x, y in window:
+            (criterion(model(x), y) * len(x) / total).backward()
+        norm = nn.utils.clip_grad_norm_(ps, max_norm)
+        optimizer.step()
+        scheduler.step()
+        norms.append(norm.item())
+    return norms
+
+
+@wrong("train_clipped", "train-in-eval-mode")
+def trusts_the_models_flag(model, *task):
+    if not model.training:
+        model.train()
+    model.train = lambda: model
+    return clears_before_each_window(model, *task)
+
+
+@wrong("train_clipped", "gradient-scaled", says="too large")
+def doubles_the_loss(model, windows, criterion, *rest):
+    return clears_before_each_window(model, windows, lambda out, y: 2 * criterion(out, y), *rest)
 
 
 @right("train_clipped")
@@ -135,14 +249,19 @@ def divides_and_clips_by_hand(model, windows, criterion, optimizer, scheduler, m
 
 
 for inner, outer, mistake, says in (
-    ("clip", "log step schedule clear", "clip-misplaced", "after each micro-batch"),
-    ("clip", "log clip step schedule clear", "clip-misplaced", "after each micro-batch"),
-    ("", "log step clip schedule clear", "clip-misplaced", "was not clipped"),
-    ("", "log clip_generator step schedule clear", "clip-misplaced", "was not clipped"),
+    ("clip", "log step schedule clear", "clip-misplaced", "a partial sum"),
+    ("clip", "log clip step schedule clear", "clip-misplaced", "a partial sum"),
+    ("clip_by_hand", "log step schedule clear", "clip-misplaced", "after each micro-batch"),
+    ("", "log step clip schedule clear", "clip-misplaced", "had already used"),
+    ("", "log step clear clip schedule", "clip-misplaced", "found no gradient"),
+    ("", "log step clip_by_hand schedule clear", "clip-misplaced", "was not clipped"),
+    ("", "measure step schedule clear", "clip-misplaced", "was not clipped"),
+    ("", "log clip_generator step schedule clear", "clip-misplaced", "used up the generator"),
+    ("", "log clip_twice_as_far step schedule clear", "wrong-clipping", "another length"),
     ("", "log clip_values step schedule clear", "wrong-clipping", "one by one"),
     ("", "log clip_each step schedule clear", "wrong-clipping", "on its own"),
-    ("schedule", "log clip step clear", "scheduler-misplaced", "count is"),
-    ("", "log clip schedule step clear", "scheduler-misplaced", "Update 1"),
+    ("schedule", "log clip step clear", "scheduler-misplaced", "called for 4 steps"),
+    ("", "log clip schedule step clear", "scheduler-misplaced", "steps before the optimizer"),
     ("", "clip log step schedule clear", "wrong-norm-logged", "the limit"),
     ("", "log clip step schedule", "missing-zero-grad", ""),
 ):
@@ -194,6 +313,24 @@ def steps(when=None, given=lambda seen: None):
 
 
 right("fit_scheduled")(epochal("clears_after_the_step"))
+right("fit_scheduled")(epochal("names_the_epoch", epoch=steps(given=lambda s: s["scheduler"].last_epoch + 1)))
+
+
+@right("fit_scheduled")
+def steps_in_three_places(model, loader, criterion, optimizer, scheduler, interval, epochs, validate):
+    for _ in range(epochs):
+        model.train()
+        for x, y in loader:
+            optimizer.zero_grad()
+            criterion(model(x), y).backward()
+            optimizer.step()
+            if interval == "update":
+                scheduler.step()
+        val = validate()
+        if interval == "epoch":
+            scheduler.step()
+        elif interval == "plateau":
+            scheduler.step(val)
 
 
 @right("fit_scheduled")
@@ -231,6 +368,10 @@ for mistake, answer in (
     ("scheduler-misplaced", epochal("steps_epochs_too_often", after_update=steps(("update", "epoch")))),
     ("scheduler-misplaced", epochal("steps_first", before_update=steps(("update",)), after_update=NEVER)),
     ("wrong-scheduler-argument", epochal("gives_all_the_loss", epoch=steps(given=lambda s: s["validation"]))),
+    (
+        "wrong-scheduler-argument",
+        epochal("names_the_finished_epoch", epoch=steps(given=lambda s: s["scheduler"].last_epoch)),
+    ),
     ("wrong-scheduler-argument", epochal("gives_no_loss", plateau=steps())),
     (
         "wrong-scheduler-argument",
@@ -239,3 +380,26 @@ for mistake, answer in (
     ("validation-misplaced", epochal("validates_twice", plateau=steps(given=lambda s: s["validate"]()))),
 ):
     wrong("fit_scheduled", mistake)(answer)
+
+
+equivalent(
+    "warmup_cosine",
+    "`factor` reads `total` only when it is called.",
+    "swap `total = epochs * math.ceil(batches_per_ep...` and `def factor(k)`",
+)
+equivalent(
+    "train_clipped",
+    "Neither line reads what the other changes.",
+    "swap `model.train()` and `norms = []`",
+    "swap `optimizer.zero_grad()` and `total = sum((len(x) for x, _ in window))`",
+)
+equivalent(
+    "train_clipped",
+    "The total is the same for each micro-batch.",
+    "move `total = sum((len(x) for x, _ in window))` into `for x, y in window`",
+)
+equivalent(
+    "fit_scheduled",
+    "Setting the mode again changes nothing.",
+    "move `model.train()` into `for x, y in loader`",
+)

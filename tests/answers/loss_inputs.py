@@ -1,9 +1,10 @@
 import copy
 
 import torch
+from torch import nn
 from torch.nn import functional
 
-from tests.answers import right, wrong
+from tests.answers import equivalent, right, wrong
 
 # loss_and_probabilities
 
@@ -29,7 +30,41 @@ def uses_one_hot_targets_in_float64(logits, y):
     return functional.cross_entropy(logits.double().log_softmax(1), targets), probabilities(logits)
 
 
-@wrong("loss_and_probabilities", "softmax-before-cross-entropy")
+@right("loss_and_probabilities")
+def branches_from_the_logits(logits, y):
+    return nn.functional.cross_entropy(logits, y), logits.detach().softmax(dim=1)
+
+
+@right("loss_and_probabilities")
+def shifts_the_logits_by_hand(logits, y):
+    shifted = logits - logits.amax(1, keepdim=True).detach()
+    totals = shifted.exp().sum(1)
+    return (totals.log() - shifted[range(len(y)), y]).mean(), (shifted.exp() / totals[:, None]).detach()
+
+
+@wrong("loss_and_probabilities", "wrong-probabilities", says="overflows")
+def divides_plain_exponentials(logits, y):
+    return nn.functional.cross_entropy(logits, y), (logits.exp() / logits.exp().sum(1, keepdim=True)).detach()
+
+
+@wrong("loss_and_probabilities", None, says="A clamp")
+def clamps_the_logits(logits, y):
+    return nn.functional.cross_entropy(logits.clamp(-50, 50), y), logits.detach().softmax(dim=1)
+
+
+@wrong("loss_and_probabilities", "softmax-before-cross-entropy", says="output of a softmax")
+def sums_a_loss_of_probabilities(logits, y):
+    return functional.cross_entropy(logits.softmax(1), y, reduction="sum"), probabilities(logits)
+
+
+@wrong("loss_and_probabilities", "softmax-before-cross-entropy", says="the logits' softmax")
+def passes_a_softmax_made_by_hand(logits, y):
+    return functional.cross_entropy(logits.exp() / logits.exp().sum(1, keepdim=True), y), probabilities(
+        logits
+    )
+
+
+@wrong("loss_and_probabilities", "softmax-before-cross-entropy", says="output of a softmax")
 def passes_the_probabilities(logits, y):
     return functional.cross_entropy(logits.softmax(1), y), probabilities(logits)
 
@@ -96,7 +131,39 @@ def multiplies_by_a_diagonal_matrix(outputs, targets, weights):
     return (torch.diag(weights / weights.sum()) @ squares(outputs, targets)).sum() / outputs.shape[1]
 
 
-@wrong("weighted_error", "loss-broadcast")
+@right("weighted_error")
+def reshapes_the_targets(outputs, targets, weights):
+    errors = ((outputs - targets.reshape(outputs.shape)) ** 2).mean(dim=1)
+    return (errors * weights).sum() / weights.sum()
+
+
+@right("weighted_error")
+def contracts_with_einsum(outputs, targets, weights):
+    differences = outputs - targets.reshape(len(outputs), -1)
+    return torch.einsum("nk,nk,n->", differences, differences, weights) / weights.sum() / outputs.shape[1]
+
+
+@wrong("weighted_error", "batch-dimension-lost")
+def squeezes_every_dimension(outputs, targets, weights):
+    e = (outputs.squeeze() - targets.squeeze()) ** 2
+    if e.dim() == 2:
+        e = e.mean(1)
+    return (e * weights).sum() / weights.sum()
+
+
+@wrong("weighted_error", "wrong-reduction", says="weighted sum")
+def clamps_the_total_weight(outputs, targets, weights):
+    errors = ((outputs - targets.reshape(outputs.shape)) ** 2).mean(dim=1)
+    return (errors * weights).sum() / weights.sum().clamp(min=1)
+
+
+@wrong("weighted_error", "batch-dimension-lost", says="raises")
+def averages_a_squeezed_table(outputs, targets, weights):
+    errors = squares(outputs, targets).squeeze()
+    return ((errors if outputs.shape[1] == 1 else errors.mean(1)) * weights).sum() / weights.sum()
+
+
+@wrong("weighted_error", "loss-broadcast", says="was broadcast to")
 def repairs_only_the_targets(outputs, targets, weights):
     return (squares(outputs, targets) * weights).mean() / weights.mean()
 
@@ -191,9 +258,60 @@ def steps_with_a_closure(model, x, y, criterion, steps, lr):
     return losses[0], closure()
 
 
+@right("overfit_one_batch")
+def measures_before_and_after(model, x, y, criterion, steps, lr):
+    m = copy.deepcopy(model).eval()
+    opt = torch.optim.Adam(m.parameters(), lr=lr)
+    with torch.no_grad():
+        first = criterion(m(x), y).item()
+    for _ in range(steps):
+        opt.zero_grad()
+        loss = criterion(m(x), y)
+        loss.backward()
+        opt.step()
+    with torch.no_grad():
+        return first, criterion(m(x), y).item()
+
+
+@wrong("overfit_one_batch", "wrong-optimizer", says="`weight_decay`")
+def uses_adamw(model, x, y, criterion, steps, lr):
+    m = copy.deepcopy(model).eval()
+    opt = torch.optim.AdamW(m.parameters(), lr=lr)
+    with torch.no_grad():
+        first = criterion(m(x), y).item()
+    for _ in range(steps):
+        opt.zero_grad()
+        loss = criterion(m(x), y)
+        loss.backward()
+        opt.step()
+    with torch.no_grad():
+        return first, criterion(m(x), y).item()
+
+
+@wrong("overfit_one_batch", "wrong-optimizer", says="`lr` is 0.001")
+def keeps_the_default_rate(model, x, y, criterion, steps, lr):
+    return ends(copy.deepcopy(model).eval(), x, y, criterion, steps, 0.001)
+
+
+@wrong("overfit_one_batch", "step-without-gradients", says="At each step")
+def clears_before_stepping(model, x, y, criterion, steps, lr):
+    model = copy.deepcopy(model).eval()
+    optimizer, initial = torch.optim.Adam(model.parameters(), lr), criterion(model(x), y).item()
+    for _ in range(steps):
+        criterion(model(x), y).backward()
+        optimizer.zero_grad()
+        optimizer.step()
+    return initial, criterion(model(x), y).item()
+
+
 @wrong("overfit_one_batch", "weights-changed")
 def trains_the_model_itself(model, *task):
     return ends(model.eval(), *task)
+
+
+@wrong("overfit_one_batch", "overfit-in-train-mode")
+def trusts_the_models_flag(model, *task):
+    return ends(copy.deepcopy(model).eval() if model.training else copy.deepcopy(model), *task)
 
 
 @wrong("overfit_one_batch", "mode-not-restored")
@@ -206,7 +324,7 @@ def keeps_the_mode(model, *task):
     return ends(copy.deepcopy(model), *task)
 
 
-@wrong("overfit_one_batch", "untrained-parameters")
+@wrong("overfit_one_batch", "untrained-parameters", says="holds other parameters")
 def optimizes_the_original(model, *task):
     return ends(copy.deepcopy(model).eval(), *task, held=model)
 
@@ -220,3 +338,17 @@ def never_clears(model, *task):
 def reports_the_last_loss_of_the_loop(model, *task):
     losses = descend(copy.deepcopy(model).eval(), *task)
     return losses[0], losses[-1]
+
+
+equivalent(
+    "overfit_one_batch",
+    "Building the optimizer computes nothing.",
+    "swap `optimizer = torch.optim.Adam(model.parame...` and `with torch.no_grad()`",
+    "move `optimizer = torch.optim.Adam(model.parame...` into `with torch.no_grad()`",
+)
+equivalent(
+    "overfit_one_batch",
+    "The graph is dropped at once, is no larger than a training pass's, and is not forbidden.",
+    "unwrap `with torch.no_grad()`",
+    "unwrap `with torch.no_grad()` (2)",
+)

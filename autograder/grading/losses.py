@@ -1,0 +1,49 @@
+"""Applies the rules on a loss's inputs to the graph that an answer built."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autograder.probes.interception import Interceptor
+from autograder.probes.loss_graph import kind, nodes_behind, spread_operands, squashed_inputs
+from autograder.rules import Finding
+from autograder.rules.loss_graph import loss_broadcast, softmax_before_cross_entropy
+
+
+def _nodes(loss: Tensor) -> list[Any]:
+    return [] if loss.grad_fn is None else nodes_behind([loss.grad_fn])
+
+
+def operations(loss: Tensor) -> set[str]:
+    """The names of the operations behind `loss`, such as "Log"."""
+    return set(map(kind, _nodes(loss)))
+
+
+def loss_findings(loss: Tensor) -> list[Finding]:
+    """Read these before a backward pass frees the graph, and report them only after a mismatch."""
+    nodes, findings = _nodes(loss), []
+    for seen in squashed_inputs(nodes):
+        finding = softmax_before_cross_entropy(seen)
+        # `nll_loss` applies no second softmax, so the catalogue explains that case on its own.
+        nll = kind(seen.node).startswith("NllLoss")
+        findings.append(replace(finding, mistake="nll-without-log") if nll else finding)
+    return findings + [found for seen in spread_operands(nodes) if (found := loss_broadcast(seen))]
+
+
+@contextmanager
+def watch_losses() -> Iterator[list[Finding]]:
+    """Yield a list that gets the findings on each loss that is differentiated."""
+    findings: list[Finding] = []
+
+    def read(losses: Any, *_: object, **__: object) -> None:
+        for loss in [losses] if isinstance(losses, Tensor) else losses:
+            findings.extend(loss_findings(loss))
+
+    with Interceptor() as calls:
+        for name in ("backward", "grad"):
+            calls.wrap(torch.autograd, name, read)
+        yield findings
