@@ -211,14 +211,14 @@ def _validates_without_graph(fits: Any, trial: Trial) -> None:
 
 def _expect_validation_after_each_epoch(fit: Fit) -> None:
     """The scores alone may not show it: an epoch can leave the accuracy as it was."""
-    evaluations, updates, validated = set(map(id, _evaluations(fit))), 0, set()
+    evaluations, updates, validated = set(map(id, fit.evaluations)), 0, set()
     for event in fit.run.events:
         updates += isinstance(event, Step)
         if id(event) in evaluations:
             validated.add(updates)
     for epoch in range(1, fit.epochs + 1):
         if len(fit.run.updates) // fit.epochs * epoch not in validated:
-            raise Failure("validation-misplaced", f"No validation followed the last update of epoch {epoch}.")
+            raise Failure("validation-misplaced", f"No pass over the validation data followed epoch {epoch}.")
 
 
 def _validation_scores(fit: Fit, score: Loss, broadcast: Loss) -> tuple[list[float], Tensor, Tensor]:

@@ -224,7 +224,8 @@ def expect_weighted_error(
             expect_weighted_error(trial, 7, width)  # a fault of any batch has another cause
             raise Failure("batch-dimension-lost", f"{seen} It takes each of the outputs for a sample.")
         if samples not in (1, width):  # else a table of the samples cannot be told from a right shape
-            forbid(*loss_findings(loss))
+            if findings := loss_findings(loss):
+                raise Failure(findings[0].mistake, f"{seen} {findings[0].evidence}")
             if tables := [shape for shape in made.shapes if shape.count(samples) > 1]:
                 raise Failure("loss-broadcast", f"{seen} On the way it made a tensor of shape {tables[0]}.")
     expect_close(loss, expected, f"{shapes} the loss", weighting_suspects(squares.detach(), weights, seen))

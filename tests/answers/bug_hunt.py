@@ -139,6 +139,11 @@ def reports_percentages(model, train_loader, val_loader, optimizer, epochs):
 
 
 @wrong("repair_classifier", "validation-misplaced")
+def validates_on_the_training_data(model, train_loader, val_loader, optimizer, epochs):
+    return classifying(model, train_loader, train_loader, optimizer, epochs)
+
+
+@wrong("repair_classifier", "validation-misplaced")
 def validates_before_each_epoch(model, train_loader, val_loader, optimizer, epochs):
     history = []
     for _ in range(epochs):
