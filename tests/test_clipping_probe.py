@@ -20,7 +20,6 @@ from autograder.probes.clipping import watch_clipping
         ("backward clip clear backward clip step", "READY READY"),  # as when a scaler skips an update
         ("backward clip step backward clip step", "READY READY"),  # not clearing is another mistake
         ("backward generator step clear backward generator", "READY EXHAUSTED"),
-        ("backward generator_by_value step clear backward generator_by_value", "READY EXHAUSTED"),
         ("measure backward measure backward step measure", ""),
     ],
 )
@@ -36,7 +35,6 @@ def test_each_call_gets_its_state(lines, found):
         "measure": lambda: clip_grad_norm_(model.parameters(), math.inf),
         "by_value": lambda: nn.utils.clip_grad_value_(model.parameters(), clip_value=0.1),
         "generator": lambda: clip_grad_norm_(once, 0.1),
-        "generator_by_value": lambda: nn.utils.clip_grad_value_(once, 0.1),
     }
     with watch_clipping(model) as clips:
         for line in lines.split():

@@ -1,6 +1,5 @@
 """Notes what each call of PyTorch's clipping functions finds in a model's `.grad`."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -27,13 +26,6 @@ class Clip(Enum):
     PARTIAL = "a partial sum, to which later micro-batches were added"
 
 
-def _is_empty(parameters: Any) -> bool:
-    """A generator must be left unread."""
-    if inspect.isgenerator(parameters):
-        return inspect.getgeneratorstate(parameters) == inspect.GEN_CLOSED
-    return isinstance(parameters, list | tuple) and not parameters
-
-
 @contextmanager
 def watch_clipping(model: nn.Module) -> Iterator[list[Clip]]:
     """Yield a list that gets one entry for each call. It knows of no scaler, so none is `SCALED`.
@@ -55,7 +47,7 @@ def watch_clipping(model: nn.Module) -> Iterator[list[Clip]]:
 
     def by_norm(parameters: Any, max_norm: float, *_: object, **__: object) -> None:
         nonlocal had_parameters
-        empty = _is_empty(parameters)
+        empty = isinstance(parameters, list) and not parameters  # a generator must be left unread
         had_parameters |= not empty
         if max_norm >= ONLY_MEASURES:
             return
