@@ -216,6 +216,44 @@ def test_compiled_code_gets_the_same_graphs(how):
     assert seen == (set() if how == "function" else {"softmax-before-cross-entropy", "eval-in-train-mode"})
 
 
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (None, []),
+        ("softmax", [("softmax-before-cross-entropy", "error")]),
+        ("broadcast", [("loss-broadcast", "error")]),
+        ("unscaled", [("unscaled-accumulation", "note")]),
+    ],
+)
+def test_loss_inside_a_compiled_function(fault, expected):
+    def run():
+        torch.compiler.reset()
+        model, optimizer = with_sgd(net(nn.Dropout()))
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def compute(x, y):
+            z = model(x / x.std(0))
+            first = nn.functional.cross_entropy(z.softmax(1) if fault == "softmax" else z, y)
+            second = (z[:, :1] - (x[:, 0] if fault == "broadcast" else x[:, :1])).square().mean()
+            return (first + second) / (1 if fault == "unscaled" else 2)
+
+        for number, (x, y) in enumerate(batches(), 1):
+            compute(x, y).backward()
+            if number % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        weights.append([parameter.tolist() for parameter in model.parameters()])
+
+    weights = []
+    report = examined(run)
+    assert found(report) == expected, str(report)
+    if fault in ("softmax", "broadcast"):
+        assert f'if fault == "{fault}"' in report.findings[0].code
+        torch.manual_seed(0)
+        run()
+        assert weights[0] == weights[1]
+
+
 def test_memory_is_flat():
     (model, optimizer), (x, y), sizes = with_sgd(net(nn.Dropout())), data(), []
     with autograder.watch(quiet=True):

@@ -11,6 +11,7 @@ from autograder.doctor.places import Located, Place, is_users
 from autograder.doctor.updates import BackwardPass, Updates
 from autograder.probes.interception import Interceptor
 from autograder.probes.loss_graph import spread_operands, squashed_inputs
+from autograder.rules import Finding
 from autograder.rules.loss_graph import loss_broadcast, softmax_before_cross_entropy
 
 
@@ -21,6 +22,13 @@ def _origin(node: Any) -> Place | None:
     return None
 
 
+def _faults(nodes: list[Any]) -> list[tuple[Finding, Any]]:
+    """At most one finding for each mistake, with its node."""
+    seen = [(softmax_before_cross_entropy(each), each.node) for each in squashed_inputs(nodes)]
+    seen += [(found, each.node) for each in spread_operands(nodes) if (found := loss_broadcast(each))]
+    return list({finding.mistake: (finding, node) for finding, node in seen}.values())
+
+
 class Losses:
     """A node knows its line only in anomaly mode. After a finding, that is on for one forward pass."""
 
@@ -28,10 +36,12 @@ class Losses:
         self._found: dict[tuple[str, Place], Located] = {}
         self._counts: Counter[tuple[str, Place]] = Counter()
         self._looks: Counter[Place] = Counter()
+        self._in_compiled_code: dict[str, Located] = {}
         self._wants_lines = False
         self._checked_nan: bool | None = None
         updates.on_graph.append(self._graph)
         updates.on_backward.append(self._backward)
+        updates.compiled.on_trace.append(self._traced)
         calls.callback(self._stop_tracing)
 
     def _stop_tracing(self) -> None:
@@ -42,15 +52,18 @@ class Losses:
     def _graph(self, backward: BackwardPass, nodes: list[Any]) -> None:
         self._stop_tracing()
         self._looks[backward.place] += 1
-        seen = [(softmax_before_cross_entropy(each), each.node) for each in squashed_inputs(nodes)]
-        seen += [(found, each.node) for each in spread_operands(nodes) if (found := loss_broadcast(each))]
-        for finding, node in {finding.mistake: (finding, node) for finding, node in seen}.values():
+        for finding, node in _faults(nodes):
             key = finding.mistake, backward.place
             self._counts[key] += 1
             origin = _origin(node)
             self._wants_lines |= key not in self._found and origin is None
             if origin or key not in self._found:
                 self._found[key] = finding, origin or backward.place
+
+    def _traced(self, nodes: list[Any], results: list[Any], places: dict[Any, Place]) -> None:
+        for finding, node in _faults(nodes):
+            if node in places:
+                self._in_compiled_code.setdefault(finding.mistake, (finding, places[node]))
 
     def _backward(self, backward: BackwardPass) -> None:
         self._stop_tracing()
@@ -60,6 +73,9 @@ class Losses:
         self._wants_lines = False
 
     def findings(self, finished: bool) -> Iterator[Located]:
+        if self._looks:  # there has been a backward pass
+            seen = {mistake for mistake, _ in self._found}
+            yield from (found for mistake, found in self._in_compiled_code.items() if mistake not in seen)
         for key, found in self._found.items():
             # A short last batch can by chance be as long as another axis.
             if key[0] != "loss-broadcast" or self._counts[key] > self._looks[key[1]] / 2:

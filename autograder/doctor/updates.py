@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autograder.doctor.attention import Attention
+from autograder.doctor.compiled import Compiled
 from autograder.doctor.passes import Graph, Model, Passes, Site
 from autograder.doctor.places import Place, here
 from autograder.doctor.tensors import Signature, fingerprint, holds_values, is_due, signature, tensors_in
@@ -109,6 +110,10 @@ class Updates:
         self.on_optimizer: list[Callable[[Ledger], None]] = []
         self.attention = Attention()
         self.passes = Passes(calls, lambda: self.count, self.attention)
+        self.compiled = Compiled(calls)
+        self.compiled.on_trace.append(self._traced)
+        self._compiled_losses: set[tuple[bool, float]] = set()
+        """Of each scalar that compiled code returns: whether it is a mean, and its factor."""
         self._calls, self._limit = calls, limit
         self._ledgers: dict[int, Ledger] = {}
         """By the id of a living optimizer."""
@@ -141,6 +146,7 @@ class Updates:
     def _ledger(self, optimizer: Optimizer) -> Ledger:
         if new := (ledger := self._ledgers.get(id(optimizer))) is None:
             self.optimizers += 1
+            self.compiled.attach()
             self.attention.wake()
             ledger = self._ledgers[id(optimizer)] = Ledger(self.optimizers, here())
             weakref.finalize(optimizer, self._ledgers.pop, id(optimizer), None)
@@ -276,12 +282,19 @@ class Updates:
             backward.scale = factors.pop(0)
         if gradient is None and len(losses) == 1:
             backward.weight, backward.of_mean = math.prod(factors), is_mean(loss)
+            if kind(loss) == "CompiledFunction" and len(self._compiled_losses) == 1:
+                [(backward.of_mean, factor)] = self._compiled_losses
+                backward.weight *= factor
         nodes = nodes_behind([each.grad_fn for each in losses])
         if not self.optimizers:
             self._manual = self._manual or Ledger(0, backward.place)
             self._manual.hold([node.variable for node in nodes if kind(node) == "AccumulateGrad"])
             self._manual_weights = [fingerprint(p) for p in self._manual.parameters[:3]]
         return nodes
+
+    def _traced(self, nodes: list[Any], results: list[Tensor], places: dict[Any, Place]) -> None:
+        for loss, factors in (peel_factors(result.grad_fn) for result in results if not result.dim()):
+            self._compiled_losses.add((is_mean(loss), math.prod(factors)))
 
     def _follow_bare_graph(self, place: Place, loss: Tensor) -> None:
         """Code without modules has no forward pass to follow, so its loss stands in."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 RESHAPES = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Permute", "Transpose", "T", "Squeeze", "Unsqueeze"}
@@ -62,7 +63,7 @@ def _is_dropout(node: Any) -> bool:
     if kind(node) != "Mul" or len(_tracked(node)) != 1 or _operand(node) is None:
         return kind(node) == "NativeDropout"
     mask = _saved(node, "other")
-    if not isinstance(mask, Tensor) or mask.shape != _shape(node):
+    if not _has_values(mask) or mask.shape != _shape(node):
         return False
     return bool(mask.max() > 1 and ((mask == 0) | (mask == mask.max())).all())
 
@@ -104,6 +105,11 @@ def _saved(node: Any, name: str) -> Any:
     """Reads a saved value without unpacking it, which would rerun a checkpointed segment."""
     raw = getattr(node, f"_raw_saved_{name}", None)
     return getattr(node, f"_saved_{name}", None) if raw is None else raw.data
+
+
+def _has_values(value: Any) -> bool:
+    """The tensors that `torch.compile` traces with have none."""
+    return isinstance(value, Tensor) and not isinstance(value, FakeTensor)
 
 
 def _tracked(node: Any) -> list[tuple[Any, int]]:
@@ -175,9 +181,7 @@ def peel_factors(node: Any) -> tuple[Any, list[float]]:
     factors = []
     while kind(node) in ("Mul", "Div") and len(edges := _tracked(node)) == 1:
         constant = _saved(node, "other" if _operand(node) is not None else "self")
-        if not isinstance(constant, int | float) and not (
-            isinstance(constant, Tensor) and constant.numel() == 1
-        ):
+        if not isinstance(constant, int | float) and not (_has_values(constant) and constant.numel() == 1):
             break
         factors.append(float(constant) if kind(node) == "Mul" else 1 / (float(constant) or math.nan))
         node = edges[0][0]
@@ -185,6 +189,6 @@ def peel_factors(node: Any) -> tuple[Any, list[float]]:
 
 
 def is_mean(node: Any, depth: int = 4) -> bool:
-    if kind(node) == "Add" and depth:
+    if kind(node) in ("Add", "Sub", "Neg") and depth:
         return any(is_mean(term, depth - 1) for term, _ in _tracked(node))
     return kind(node) == "Mean" or getattr(node, "_saved_reduction", None) == MEAN

@@ -598,3 +598,14 @@ def softmax_then_dropout_and_epsilon(wrong):
     )
     for x, y in batches():
         update(optimizer, F.cross_entropy(model(x) + 1e-8, y))  # here
+
+
+@faulty("unscaled-accumulation", "note")
+def accumulates_a_negated_mean(wrong):
+    model, optimizer = with_sgd(net())
+    for number, (x, _) in enumerate(batches(), 1):
+        loss = -F.logsigmoid(model(x)).mean()
+        (loss if wrong else loss / 4).backward()  # here
+        if number % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
