@@ -50,18 +50,21 @@ def outputs(notebook):
 def preview(lesson):
     folder = course.ROOT / "preview" / lesson.name
     folder.mkdir(parents=True, exist_ok=True)
+    outcome = "Every cell ran, and every claim held."
     try:
         execute(solution_with_claims(lesson), folder)
     except papermill.PapermillExecutionError as error:
-        print(f"FAILED, so what follows is incomplete: {error}")
+        outcome = f"FAILED, so the above is incomplete: {error}"
     for number, (cell, output) in enumerate(outputs(nbformat.read(folder / "output.ipynb", 4))):
         data = output.get("data", {})
         if "image/png" in data:
             path = folder / f"{cell.id}-{number}.png"
             path.write_bytes(base64.b64decode(data["image/png"]))
             print(path)
-        if not cell.id.endswith("-hint"):
-            print(output.get("text") or data.get("text/plain", ""))
+        text = output.get("text") or data.get("text/plain", "")
+        if not cell.id.endswith("-hint") and not text.startswith("<IPython."):
+            print(text)
+    print(outcome)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,6 @@ def test_constants_earn_nothing(exercise):
 
 def test_exercise_has_met_enough_answers(exercise):
     answers = [answer for answer in stored() if answer.exercise == exercise.name]
-    assert sum(answer.passes for answer in answers) >= 2
-    assert sum(answer.mistake is not None for answer in answers) >= 4
-    assert len(exercise.hints) >= 2
+    assert sum(answer.passes for answer in answers) >= 2, "it needs two right answers"
+    assert sum(answer.mistake is not None for answer in answers) >= 4, "it needs four diagnosed wrong answers"
+    assert len(exercise.hints) >= 2, "it needs two early hints"

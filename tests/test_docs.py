@@ -7,6 +7,7 @@ import torch
 
 from autograder import course, grade
 from autograder.exercises import all_exercises
+from autograder.grading.judge import judge
 from tests.corpus import loader, net, with_sgd
 
 DOCS = course.ROOT / "docs"
@@ -42,6 +43,21 @@ def test_training_pattern_returns_the_mean_per_sample():
     with torch.autocast("cpu", dtype=torch.bfloat16):
         x, y = batches.dataset.tensors
         assert mean == pytest.approx(criterion(model(x), y).item(), rel=1e-3)
+
+
+def test_guides_examples_work():
+    names = {}
+    for code in code_of(DOCS / "writing-a-lesson.md"):
+        if not code.startswith(" "):  # a part of a function
+            exec(code, names)
+    (exercise,), (mistake,) = names["EXERCISES"], names["MISTAKES"]
+
+    def verdict(answer):
+        return judge(exercise, [answer], None, torch.device("cpu"), None)
+
+    assert verdict(lambda old, new, decay: decay * old + (1 - decay) * new).passed
+    assert verdict(lambda old, new, decay: decay * new + (1 - decay) * old).mistake == mistake.id
+    assert names["curves"]([2.0, 1.0], [2.0, 1.5]).png.startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

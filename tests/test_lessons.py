@@ -43,9 +43,17 @@ def test_lesson_has_all_its_parts(lesson):
     source = read_source(course.ROOT / "lessons" / f"{lesson.name}.py")
     prose = "\n".join(cell.text for cell in source.cells if cell.role == "text")
     headings = re.findall(r"^## (.+)", prose, flags=re.MULTILINE)
-    assert [heading for heading in headings if heading in SECTIONS] == SECTIONS
-    assert prose.count("- [x]") >= 2
-    assert "https://docs.pytorch.org/" in prose
-    assert len(lesson.exercises) >= 3
-    assert 15 <= lesson.minutes <= 30
-    assert sum(cell.role == "claims" for cell in source.cells) >= 2
+    tasks = re.findall(r"^### Exercise \d.*\n\n(\w+), \d+ minutes", prose, flags=re.MULTILINE)
+    needs = {
+        f"the sections {SECTIONS}": [heading for heading in headings if heading in SECTIONS] == SECTIONS,
+        "two questions": prose.count("- [x]") >= 2,
+        "the request to decide first": "Decide first, then click your answer." in " ".join(prose.split()),
+        "a link to PyTorch's documentation": "https://docs.pytorch.org/" in prose,
+        "three exercises": len(lesson.exercises) >= 3,
+        "a difficulty and minutes for each": len(tasks) == len(lesson.exercises),
+        "Easy, Medium or Harder": set(tasks) <= {"Easy", "Medium", "Harder"},
+        "15 to 30 minutes": 15 <= lesson.minutes <= 30,
+        "two claims cells": sum(cell.role == "claims" for cell in source.cells) >= 2,
+        "only earlier lessons to build on": all(number < lesson.number for number in lesson.builds_on),
+    }
+    assert [need for need, met in needs.items() if not met] == []
