@@ -226,7 +226,7 @@ def train_head(model, loader, criterion, optimizer):
     """Train `model.head` for one epoch in training mode, with one update for each batch.
 
     All of `model.backbone` runs in evaluation behaviour, and stays unchanged, buffers included.
-    The model, and each of its submodules, may come in either mode.
+    The model may come in either mode.
     """
     ### BEGIN SOLUTION
     model.train()

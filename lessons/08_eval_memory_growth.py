@@ -198,8 +198,8 @@ assert column.clone().untyped_storage().nbytes() == column.nbytes
 # %% [markdown]
 # ## Exercises
 #
-# Batches are `(x, y)` pairs on the model's device, and may differ in size, down to one sample. The model and each of
-# its submodules may come in either mode, and may stay in evaluation mode. The checks count bytes, so they need no GPU.
+# Batches are `(x, y)` pairs on the model's device, and may differ in size, down to one sample. The model may
+# come in either mode, and may stay in evaluation mode. The checks count bytes, so they need no GPU.
 #
 # ### Exercise 1: all the outputs
 #

@@ -249,7 +249,7 @@ for batch_size in (32, 64, 100, 128, 200, 256):
 # ## Exercises
 #
 # Batches are `(x, y)` pairs on the model's device, and may differ in size. `criterion` returns a batch's mean.
-# The model and each of its submodules may come in either mode.
+# The model may come in either mode.
 #
 # ### Exercise 1: a meter
 #

@@ -266,8 +266,7 @@ assert any(entry.get("cat") == "kernel" for entry in trace) == (device.type == "
 # ### Exercise 1: record a trace
 #
 # Easy, 5 minutes. Batches are already on the model's device, and `criterion` returns a batch's mean. The model
-# and each of its submodules may come in either mode. Without `activities`, a profiler records all that the
-# machine has.
+# may come in either mode. Without `activities`, a profiler records all that the machine has.
 
 
 # %% exercise="record_trace"

@@ -33,7 +33,6 @@ from autograder.grading.problems import (
     classifier,
     image_classifier,
     make_problem,
-    mix_modes,
     problems,
     uneven_sizes,
 )
@@ -169,14 +168,11 @@ def with_frozen_backbone(trial: Trial, pretrained: Problem) -> Problem:
 
 
 def fine_tunings(trial: Trial) -> list[tuple[Pass, Run]]:
-    """In the last model, the flags of the whole and of both parts look right, and no layer's is."""
-    cases = [with_frozen_backbone(trial, make(trial)) for make in (classifier, image_classifier, classifier)]
+    cases = [with_frozen_backbone(trial, make(trial)) for make in (classifier, image_classifier)]
     cases[1].model.eval()
-    mix_modes(cases[2].model.get_submodule("backbone"), training=False)
-    mix_modes(cases[2].model.get_submodule("head"), training=True)
     done = []
-    for problem, count in zip(cases, (3, 3, 2), strict=True):
-        start, batches = flat_weights(problem.model), problem.batches(uneven_sizes(trial, count))
+    for problem in cases:
+        start, batches = flat_weights(problem.model), problem.batches(uneven_sizes(trial, 3))
         one = run_over(trial, problem, batches, problem.criterion, problem.optimizer)
         done.append((one, Run(problem, start, batches, one.events)))
     return done

@@ -34,7 +34,6 @@ from autograder.grading.problems import (
     Problem,
     classifier,
     image_classifier,
-    mix_modes,
     problems,
     uneven_sizes,
 )
@@ -61,10 +60,10 @@ class Call:
 
 def classifications(trial: Trial) -> list[Call]:
     calls = []
-    for index, make in enumerate((classifier, image_classifier, classifier, image_classifier)):
+    for index, make in enumerate((classifier, image_classifier, classifier)):
         problem, grad_enabled = make(trial), index != 1
         [(x, y)] = problem.batches([1 if index == 2 else trial.rng.randint(7, 12)])
-        model = mix_modes(problem.model, training=False) if index == 3 else problem.model.train(index != 2)
+        model = problem.model.train(index != 2)
         model.get_parameter(next(iter(model.state_dict()))).requires_grad_(False)
         with torch.set_grad_enabled(grad_enabled), watch_loop(model) as events:
             before, returned = ModelState.of(model), trial.answer(model, x)
@@ -160,7 +159,7 @@ def fits(trial: Trial) -> list[Fit]:
         problem = make(trial, batchnorm=False)
         training, start = problem.batches(uneven_sizes(trial, 2)), flat_weights(problem.model)
         validation = telling_validation(problem, training)
-        model = mix_modes(problem.model, training=True) if epochs == 3 else problem.model.eval()
+        model = problem.model.train(epochs == 3)
         with watch_loop(model, problem.optimizer) as events:
             returned = trial.answer(
                 model, Loader(training), Loader(validation), problem.criterion, problem.optimizer, epochs
@@ -357,9 +356,7 @@ def saliencies(trial: Trial) -> list[Saliency]:
     for index, problem in enumerate(problems(trial)):
         [(x, y)] = problem.batches([trial.rng.randint(4, 9)])
         model, given = problem.model.train(index != 2), x.clone()
-        if index == 3:
-            mix_modes(model, training=False)
-            next(model.parameters()).requires_grad_(False)
+        next(model.parameters()).requires_grad_(index != 3)
         if index % 2:  # as in the middle of an accumulation window
             for parameter in model.parameters():
                 parameter.grad = torch.randn_like(parameter) if parameter.requires_grad else None

@@ -24,7 +24,6 @@ from autograder.grading.problems import (
     classifier,
     image_classifier,
     make_problem,
-    mix_modes,
     problems,
     uneven_sizes,
 )
@@ -60,7 +59,6 @@ def growth_per_batch(
 def predictions(trial: Trial) -> list[Pass]:
     passes, cases = [], problems(trial)
     cases[2].model.eval()
-    mix_modes(cases[3].model, training=False)
     for index, problem in enumerate(cases):
         size = trial.rng.randint(5, 9)
         sizes = [[size, size, size, 3], [size, size, 1], [*uneven_sizes(trial, 3), 1], [size]][index]
@@ -119,7 +117,7 @@ def classes_of(problem: Problem) -> int:
 
 def countings(trial: Trial) -> list[Pass]:
     passes, cases = [], (classifier(trial), image_classifier(trial))
-    mix_modes(cases[1].model, training=False)
+    cases[1].model.eval()
     for problem in cases:
         batches = problem.batches([trial.rng.randint(40, 50), 2, *uneven_sizes(trial, 2)])
         passes.append(run_over(trial, problem, batches, classes_of(problem)))
@@ -201,7 +199,7 @@ class Context(nn.Module):
 
 def encodings(trial: Trial) -> list[Pass]:
     passes = []
-    for mixed in (False, True):
+    for training in (True, False):
         length, features, width = trial.rng.randint(24, 32), trial.rng.randint(3, 5), trial.rng.randint(6, 10)
         model = nn.Sequential(nn.Linear(features, width), Context(), FixedDropout(), nn.Linear(width, width))
 
@@ -211,8 +209,7 @@ def encodings(trial: Trial) -> list[Pass]:
         problem = make_problem(
             trial, "an encoder", model, nn.MSELoss(), partial(torch.optim.SGD, lr=0.1), draw
         )
-        if mixed:
-            mix_modes(model, training=False)
+        model.train(training)
         passes.append(run_over(trial, problem, problem.batches([*uneven_sizes(trial, 3), 1])))
     return passes
 

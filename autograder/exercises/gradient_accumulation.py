@@ -17,7 +17,6 @@ from autograder.grading.problems import (
     Problem,
     join,
     make_problem,
-    mix_modes,
     problems,
     uneven_sizes,
 )
@@ -136,7 +135,7 @@ class Epoch:
 def epochs_of(trial: Trial, shapes: Sequence[tuple[list[int], int]]) -> list[Epoch]:
     epochs = []
     for problem, (sizes, window) in zip(problems(trial, batchnorm=False), shapes, strict=True):
-        model = problem.model.eval() if window % 2 else mix_modes(problem.model, training=True)
+        model = problem.model.train(window % 2 == 0)
         start, batches = flat_weights(model), problem.batches(sizes)
         windows = [batches[at : at + window] for at in range(0, len(batches), window)]
         with watch_loop(model, problem.optimizer) as events:

@@ -22,7 +22,7 @@ from torch.profiler import record_function
 from autograder.grading.bottlenecks import OPERATORS, PARTS, Planted, record, retime
 from autograder.grading.compare import Suspect, expect_close, expect_float, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
-from autograder.grading.problems import Batch, Loader, binary_classifier, classifier, mix_modes, uneven_sizes
+from autograder.grading.problems import Batch, Loader, binary_classifier, classifier, uneven_sizes
 from autograder.grading.updates import Run, expect_batch_gradients, expect_one_step_each, expect_training_mode
 from autograder.probes.loop import flat_weights, watch_loop
 from autograder.probes.profiles import (
@@ -97,12 +97,11 @@ def read_trace(path: Path) -> list[dict[str, Any]] | None:
 def recordings(trial: Trial) -> list[Recording]:
     """The first epoch goes on long enough for a schedule to start over. The second ends with its window."""
     made = []
-    evaluating, mixed = binary_classifier(trial), classifier(trial)
+    evaluating, training = binary_classifier(trial), classifier(trial)
     evaluating.model.eval()
-    mix_modes(mixed.model, training=True)
     for problem, skipped, active, after in (
         (evaluating, 2, 2, 5),
-        (mixed, trial.rng.randint(3, 4), trial.rng.choice([1, 3]), 0),
+        (training, trial.rng.randint(3, 4), trial.rng.choice([1, 3]), 0),
     ):
         model, batches = problem.model, problem.batches(uneven_sizes(trial, skipped + active + after))
         start, first = flat_weights(model), next(model.children())

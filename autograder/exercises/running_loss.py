@@ -19,7 +19,6 @@ from autograder.grading.problems import (
     classifier,
     image_classifier,
     join,
-    mix_modes,
     regressor,
     uneven_sizes,
 )
@@ -193,7 +192,7 @@ def whole_epochs(trial: Trial) -> list[Epoch]:
 
 def shortened_epochs(trial: Trial) -> list[Epoch]:
     cases = image_classifier(trial), binary_classifier(trial)
-    mix_modes(cases[1].model, training=True)
+    cases[1].model.eval()
     return [train_one(trial, problem, 3, drop_last=True) for problem in cases]
 
 
@@ -271,11 +270,11 @@ def evaluate_with(trial: Trial, problem: Problem, count: int, **options: Any) ->
 
 
 def plain_loaders(trial: Trial) -> list[Evaluation]:
-    size, mixed = trial.rng.randint(7, 10), image_classifier(trial)
-    mix_modes(mixed.model, training=False)
+    size, evaluating = trial.rng.randint(7, 10), image_classifier(trial)
+    evaluating.model.eval()
     return [
         evaluate_with(trial, classifier(trial), 3 * size + 3, batch_size=size),
-        evaluate_with(trial, mixed, 2 * size + 3, batch_size=size),
+        evaluate_with(trial, evaluating, 2 * size + 3, batch_size=size),
     ]
 
 

@@ -22,7 +22,7 @@ from autograder.grading.compare import (
 )
 from autograder.grading.evaluation import ModelState, expect_same_autograd
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
-from autograder.grading.problems import Loader, classifier, mix_modes, problems, regressor, uneven_sizes
+from autograder.grading.problems import Loader, classifier, problems, regressor, uneven_sizes
 from autograder.grading.updates import (
     Run,
     Update,
@@ -58,10 +58,8 @@ def four_steps(trial: Trial) -> list[Run]:
         start = flat_weights(model)
         with watch_loop(model, problem.optimizer) as events:
             for number, (x, y) in enumerate(batches):
-                if (index + number) % 4 == 3:  # as after a validation pass, also before the very first step
+                if (index + number) % 2:  # as after a validation pass, also before the very first step
                     model.eval()
-                elif (index + number) % 4 == 1:
-                    mix_modes(model, training=True)
                 losses.append(trial.answer(model, x.clone(), y.clone(), problem.criterion, problem.optimizer))
         runs.append(Run(problem, start, batches, events, losses))
     return runs
@@ -132,8 +130,6 @@ def some_epochs(trial: Trial) -> list[Run]:
     runs = []
     for problem, epochs in zip(problems(trial), (2, 1, 3, 2), strict=True):
         model, batches = problem.model.train(epochs == 1), problem.batches(uneven_sizes(trial, 3))
-        if epochs == 3:
-            mix_modes(model, training=True)
         start = flat_weights(model)
         with watch_loop(model, problem.optimizer) as events:
             losses = trial.answer(model, Loader(batches), problem.criterion, problem.optimizer, epochs)
@@ -281,10 +277,8 @@ class FullEpoch:
 
 def full_epochs(trial: Trial) -> list[FullEpoch]:
     epochs = []
-    cases = ((classifier(trial), 0.2), (regressor(trial), 0.3), (classifier(trial), 50))
-    for index, (problem, tightness) in enumerate(cases):
-        model = mix_modes(problem.model, training=True) if index else problem.model.eval()
-        optimizer = problem.optimizer
+    for problem, tightness in ((classifier(trial), 0.2), (regressor(trial), 0.3), (classifier(trial), 50)):
+        model, optimizer = problem.model.eval(), problem.optimizer
         batches, start = problem.batches(uneven_sizes(trial, 4)), flat_weights(model)
         max_norm = tightness * min(float(problem.reference(start, batch)[1].norm()) for batch in batches)
         scheduled = [optimizer.param_groups[0]["lr"] * 0.8**number for number in range(len(batches) + 1)]

@@ -229,7 +229,7 @@ def sets_each_flag_by_name(model, loader, criterion, optimizer):
     epoch(model, loader, criterion, optimizer)
 
 
-@wrong("train_head", "train-in-eval-mode", says="head.")
+@right("train_head")
 def trusts_the_models_flag(model, loader, criterion, optimizer):
     if not model.training:
         model.train()

@@ -64,7 +64,7 @@ def squeezes(model, x):
     return freezes_a_copy(model, x).squeeze()
 
 
-@wrong("class_probabilities", "eval-in-train-mode", says="mode of a submodule")
+@right("class_probabilities")
 def trusts_the_top_flag(model, x):
     return has_only_no_grad(model.eval() if model.training else model, x)
 
@@ -142,13 +142,12 @@ for mistake, answer in [
         fitting("lacks_no_grad", always, lambda model, loader: share_right(model.eval(), loader)),
     ),
     ("eval-in-train-mode", fitting("lacks_eval", always, torch.no_grad()(share_right))),
-    (
-        "train-in-eval-mode",
-        fitting("asks_the_top_flag", lambda model, _: model.training or model.train(), guarded),
-    ),
     ("mean-of-means", fitting("averages_batches", always, by_batches)),
 ]:
     wrong("fit_and_validate", mistake)(answer)
+right("fit_and_validate")(
+    fitting("asks_the_top_flag", lambda model, _: model.training or model.train(), guarded)
+)
 
 
 @wrong("fit_and_validate", None, says="after epoch 1")
@@ -311,7 +310,7 @@ def returns_the_tuple(model, x, y, criterion):
     return (restricts_backward(model, x, y, criterion),)
 
 
-@wrong("input_gradient", "eval-in-train-mode")
+@right("input_gradient")
 def differentiates_by_the_top_flag(model, x, y, criterion):
     if model.training:
         model.eval()

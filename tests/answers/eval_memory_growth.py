@@ -83,7 +83,7 @@ def runs_a_frozen_copy_on_everything(model, loader):
     return copy.deepcopy(model).requires_grad_(False).eval()(torch.cat([x for x, _ in loader]))
 
 
-@wrong("predict", "eval-in-train-mode")
+@right("predict")
 def trusts_the_models_flag(model, loader):
     return lacks_eval(model.eval() if model.training else model, loader)
 
@@ -157,7 +157,7 @@ def lists_the_batches_first(model, loader, classes):
     return accumulates_by_index(model, list(loader), classes)
 
 
-@wrong("confusion_matrix", "eval-in-train-mode")
+@right("confusion_matrix")
 @torch.no_grad()
 def counts_in_the_mode_that_the_flag_claims(model, loader, classes):
     if model.training:
@@ -223,7 +223,7 @@ def makes_the_views_contiguous(model, loader):
     return torch.cat([model.eval()(x)[:, 0].contiguous() for x, _ in loader])
 
 
-@wrong("first_token_features", "eval-in-train-mode")
+@right("first_token_features")
 @torch.no_grad()
 def encodes_in_the_mode_that_the_flag_claims(model, loader):
     if model.training:

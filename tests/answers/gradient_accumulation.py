@@ -186,7 +186,7 @@ def keeps_the_mode(model, loader, criterion, optimizer, window):
     by_windows(model, loader, criterion, optimizer, window, goes_sample_by_sample)
 
 
-@wrong("train_accumulating", "train-in-eval-mode")
+@right("train_accumulating")
 def trusts_the_top_flag(model, *rest):
     keeps_the_mode(model if model.training else model.train(), *rest)
 

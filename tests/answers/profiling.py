@@ -155,7 +155,7 @@ def abandons_the_profiler_in_its_warmup(model, loader, criterion, optimizer, ski
         profiler.step()
 
 
-@wrong("record_trace", "train-in-eval-mode")
+@right("record_trace")
 def trusts_the_models_flag(*arguments):
     def guarded(model, batch, criterion, optimizer):
         if not model.training:

@@ -195,7 +195,7 @@ def detaches_before_backward(model, loader, criterion, optimizer):
     return uses_a_meter(model, loader, lambda output, y: criterion(output, y).detach(), optimizer)
 
 
-@wrong("train_and_report", "train-in-eval-mode")
+@right("train_and_report")
 def trusts_the_models_flag(model, loader, criterion, optimizer):
     if not model.training:
         model.train()
@@ -282,7 +282,7 @@ def records_graphs(model, loader, criterion):
     return divided(sums(model, loader, criterion, recording=True))
 
 
-@wrong("loss_and_accuracy", "eval-in-train-mode")
+@right("loss_and_accuracy")
 @torch.no_grad()
 def evaluates_in_the_mode_that_the_flag_claims(model, loader, criterion):
     if model.training:

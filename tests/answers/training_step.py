@@ -8,7 +8,7 @@ from tests.answers import equivalent, right, wrong
 
 @right("train_step")
 def clears_after_the_step(model, x, y, criterion, optimizer):
-    if not all(module.training for module in model.modules()):
+    if not model.training:
         model.train()
     loss = criterion(model.forward(x), y)
     loss.backward()
@@ -162,7 +162,7 @@ def clears_the_optimizers_state_too(model, x, y, criterion, optimizer):
     return plain_step(model.train(), x, y, criterion, optimizer).detach()
 
 
-@wrong("train_step", "train-in-eval-mode", says="mode of a submodule")
+@right("train_step")
 def trusts_the_top_flag(model, x, y, criterion, optimizer):
     return keeps_the_mode(model if model.training else model.train(), x, y, criterion, optimizer)
 
@@ -216,7 +216,7 @@ def returns_the_last_epoch(model, loader, criterion, optimizer, epochs):
     return [runs_one_epoch(model, loader, criterion, optimizer, 1) for _ in range(epochs)][-1]
 
 
-@wrong("fit", "train-in-eval-mode")
+@right("fit")
 def fits_by_the_top_flag(model, *rest):
     return fits_in_any_mode(model if model.training else model.train(), *rest)
 
@@ -445,7 +445,7 @@ def takes_the_default_dtype(model, loader, criterion, optimizer, scheduler, devi
         rest_of_the_step(loss, model, optimizer, scheduler, max_norm)
 
 
-@wrong("train_full_epoch", "train-in-eval-mode")
+@right("train_full_epoch")
 def loops_by_the_top_flag(model, loader, criterion, optimizer, scheduler, device, max_norm):
     if not model.training:
         model.train()
