@@ -237,7 +237,7 @@ def trusts_the_models_flag(model, loader, criterion, optimizer):
     epoch(model, loader, criterion, optimizer)
 
 
-@wrong("train_head", "statistics-changed")
+@right("train_head")
 def trusts_the_backbones_flag(model, loader, criterion, optimizer):
     model.head.train()
     if model.backbone.training:
