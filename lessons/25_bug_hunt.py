@@ -235,8 +235,8 @@ assert d.signs.final_loss < d.signs.losses[0]
 # way you like: the check watches what it does. Try to find every mistake before you run the check, which
 # will name them.
 #
-# Batches are `(x, y)` pairs on the model's device, and may differ in size. A model, or a new head, may
-# arrive in either mode, and every `.grad` is `None`.
+# Batches are `(x, y)` pairs on the model's device, and may differ in size. A model may arrive in either
+# mode, and every `.grad` is `None`.
 #
 # ### Exercise 1: the script of report A
 #

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from autograder.grading.autocast import expect_mixed_precision, float16_by_default
-from autograder.grading.compare import Suspect, close, expect_close, expect_detached, expect_tensor, kind_of
+from autograder.grading.compare import close, expect_close, expect_detached, expect_tensor, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.gpus import EMULATING_BF16, NATIVE_BF16, Gpu, machine_with
 from autograder.grading.problems import Problem, binary_classifier, classifier, regressor, uneven_sizes
 from autograder.grading.updates import (
     Run,
-    Update,
     expect_batch_gradients,
     expect_one_step_each,
     expect_training_mode,
+    loss_suspects,
 )
 from autograder.probes.loop import (
     Event,
@@ -69,15 +69,6 @@ def float32_runs(trial: Trial) -> Iterator[Run]:
         if weights_in_half(precision):
             raise Undecided("This needs float32 weights first.")
         yield run
-
-
-def loss_suspects(run: Run, update: Update) -> Iterator[Suspect]:
-    later, _ = run.reference(update.step.after, run.batches[update.number - 1])
-    yield (
-        "loss-after-update",
-        later,
-        f"You return the loss at the new weights. It was {update.loss:.4f} before.",
-    )
 
 
 @criterion("the weights stay in float32", guard=True)

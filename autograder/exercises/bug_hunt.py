@@ -372,11 +372,10 @@ def _count_graphs(graphs: LiveGraphs, alive: list[int], layer: nn.Module, args: 
     graphs.mark(out)
 
 
-def _tune(trial: Trial, epochs: int, limit: float, *, dropout: bool) -> Tuning:
+def _tune(trial: Trial, epochs: int, limit: float, *, training: bool) -> Tuning:
     problem = classifier(trial, batchnorm=False)
-    model: Any = problem.model.train(dropout)  # either the model or its new head is in evaluation mode
-    linear = nn.Linear(model[-1].in_features, model[-1].out_features + 1).to(trial.device)
-    head = nn.Sequential(FixedDropout(), linear).eval() if dropout else linear
+    model: Any = problem.model.train(training)
+    head = nn.Linear(model[-1].in_features, model[-1].out_features + 1).to(trial.device)
     whole = nn.Sequential(*model[:-1], head)
     problem = replace(problem, model=whole, twin=copy.deepcopy(whole))
     batches, start = problem.batches(uneven_sizes(trial, 6)), flat_weights(whole)
@@ -395,7 +394,7 @@ def _tune(trial: Trial, epochs: int, limit: float, *, dropout: bool) -> Tuning:
 
 
 def tunings(trial: Trial) -> list[Tuning]:
-    return [_tune(trial, 2, 0.2, dropout=False), _tune(trial, 1, 0.6, dropout=True)]
+    return [_tune(trial, 2, 0.2, training=False), _tune(trial, 1, 0.6, training=True)]
 
 
 def _with_new_head(trial: Trial) -> list[Tuning]:

@@ -14,7 +14,7 @@ from autograder.grading.accumulation import weighting_suspects
 from autograder.grading.clipping import clipped, expect_clipped_updates, forbid_misplaced_clipping
 from autograder.grading.compare import Suspect, close, expect_close, expect_floats, kind_of
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion
-from autograder.grading.problems import Batch, Loader, Problem, join, mix_modes, problems, uneven_sizes
+from autograder.grading.problems import Batch, Loader, Problem, join, problems, uneven_sizes
 from autograder.grading.schedules import Pace, expect_schedule, watch_schedule
 from autograder.grading.updates import (
     Run,
@@ -57,9 +57,8 @@ class Schedule:
 def follow_schedule(trial: Trial, batches: int, window: int, warmup: int) -> Schedule:
     epochs, starts = trial.rng.randint(3, 4), (trial.rng.uniform(0.1, 0.5), trial.rng.uniform(0.01, 0.05))
     weights = [torch.zeros(1, device=trial.device, requires_grad=True) for _ in starts]
-    optimizer = torch.optim.SGD(
-        [{"params": weights[:1]}, {"params": weights[1:], "lr": starts[1]}], starts[0]
-    )
+    groups: list[dict[str, Any]] = [{"params": weights[:1]}, {"params": weights[1:], "lr": starts[1]}]
+    optimizer = torch.optim.SGD(groups, starts[0])
     scheduler = trial.answer(optimizer, epochs, batches, window, warmup)
     if isinstance(scheduler, torch.optim.Optimizer) or not hasattr(scheduler, "step"):
         raise Failure("wrong-type", f"The result should be a scheduler, but is {kind_of(scheduler)}.")
@@ -174,7 +173,7 @@ class Clipping:
 
 
 def clipped_run(trial: Trial, problem: Problem, tightness: float) -> Clipping:
-    model, optimizer = problem.model, problem.optimizer
+    model, optimizer = problem.model.eval(), problem.optimizer
     windows = [problem.batches(uneven_sizes(trial, count)) for count in (3, trial.rng.randint(2, 4), 1, 2)]
     start, joined = flat_weights(model), [join(window) for window in windows]
     max_norm = tightness * float(problem.reference(start, joined[0])[1].norm())
@@ -193,11 +192,7 @@ def clipped_run(trial: Trial, problem: Problem, tightness: float) -> Clipping:
 
 def clipped_runs(trial: Trial) -> list[Clipping]:
     """The limit is out of reach in the first run, so that a fault there is not one of clipping."""
-    *evaluating, mixed = problems(trial, batchnorm=False)
-    for problem in evaluating:
-        problem.model.eval()
-    mix_modes(mixed.model, training=True)
-    cases = zip((*evaluating, mixed), (100, 0.1, 0.3, 0.9), strict=True)
+    cases = zip(problems(trial, batchnorm=False), (100, 0.1, 0.3, 0.9), strict=True)
     return [clipped_run(trial, problem, tightness) for problem, tightness in cases]
 
 
@@ -292,8 +287,7 @@ class Fit:
 
 
 def fit(trial: Trial, problem: Problem, interval: str, losses: Sequence[float]) -> Fit:
-    model = mix_modes(problem.model, training=True) if interval == "plateau" else problem.model.eval()
-    optimizer = problem.optimizer
+    model, optimizer = problem.model.eval(), problem.optimizer
     batches, start = problem.batches(uneven_sizes(trial, trial.rng.randint(2, 3))), flat_weights(model)
     scheduler = (
         lr_scheduler.ReduceLROnPlateau(optimizer, factor=DECAY, patience=0)

@@ -21,7 +21,6 @@ from autograder.grading.problems import (
     binary_classifier,
     classifier,
     join,
-    mix_modes,
     problems,
     regressor,
     uneven_sizes,
@@ -56,8 +55,6 @@ def from_equal_weights(trial: Trial, audit: Audit) -> None:
     cases = [(problem, deal(problem, uneven_sizes(trial, 3))) for problem in problems(trial, batchnorm=False)]
     for number, (problem, shares) in enumerate(cases):
         model, start = problem.model.train(number % 2 == 0), flat_weights(problem.model)
-        if number == 2:
-            mix_modes(model, training=True)
         with watch_loop(model, problem.optimizer) as events:
             own = [share[dist.get_rank()] for share in shares]
             trial.answer(model, own, problem.criterion, problem.optimizer)

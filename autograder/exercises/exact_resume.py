@@ -374,7 +374,7 @@ class Saving:
 
 
 def saved_runs(trial: Trial) -> list[Saving]:
-    savings, variables = [], Variables(trial.answers)
+    savings, variables = list[Saving](), Variables(trial.answers)
     epochs = (range(2), range(late := trial.rng.randint(5, 40), late + 2), range(2), range(1))
     for (first, second), schedule, done in zip(restarted_problems(trial), SCHEDULES, epochs, strict=True):
         job = Job(first, schedule(first.optimizer), first.batches(uneven_sizes(trial, 2)))

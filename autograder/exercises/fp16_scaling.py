@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autograder.grading.accumulation import expect_one_graph_at_a_time, mix
+from autograder.grading.accumulation import expect_one_graph_at_a_time, mix, mixing_suspects
 from autograder.grading.autocast import expect_mixed_precision
 from autograder.grading.clipping import clipped, clipping_suspects
 from autograder.grading.compare import Suspect, close, describe_factor, expect_close, kind_of, multiple
@@ -330,21 +330,17 @@ def expect_cleared(call: Call) -> None:
 def weighting_suspects(call: Call, what: str) -> Iterator[Suspect]:
     """Wrong weights can lift a gradient to the limit, where it would look like a fault in the clipping."""
     count, right = len(call.gradients), shares(call.micro_batches)
-    suspects: list[tuple[str, Sequence[float], str]] = [
-        ("unscaled-accumulation", [1.0] * count, f"is the sum of {count} means"),
-        ("unweighted-micro-batches", [1 / count] * count, "gives unequal micro-batches the same weight"),
-        ("accumulation-cleared", [0.0] * (count - 1) + right[-1:], "is that of the last micro-batch alone"),
-    ]
+    for mistake, value, evidence in mixing_suspects(call.gradients, [len(x) for x, _ in call.micro_batches]):
+        yield mistake, clipped(torch.as_tensor(value), call.max_norm), evidence
     given = [factor / call.scale for factor in call.precision.factors]
     if len(given) == count and not close(given, right):
         weights, wanted = (", ".join(f"{weight:.3g}" for weight in each) for each in (given, right))
-        how = f"weights the micro-batches by {weights}, and their shares of the samples are {wanted}"
+        seen = f"{what} weights the micro-batches by {weights}, and their shares of the samples are {wanted}."
+        value = clipped(mix(call.gradients, given), call.max_norm)
         if multiple(torch.tensor(given), torch.tensor(right)) is not None:
-            suspects.append(("gradient-scaled", given, how))
+            yield "gradient-scaled", value, seen
         elif len(set(given)) == 1:
-            suspects.append(("unweighted-micro-batches", given, how))
-    for mistake, mixture, how in suspects:
-        yield mistake, clipped(mix(call.gradients, mixture), call.max_norm), f"{what} {how}."
+            yield "unweighted-micro-batches", value, seen
 
 
 def group_suspects(call: Call, seen: str) -> Iterator[Suspect]:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from autograder.grading.compare import close, expect_close, expect_tensor, kind_of
 from autograder.grading.evaluation import expect_forward_pass
 from autograder.grading.exercise import Exercise, Failure, Trial, forbid
-from autograder.grading.problems import Problem, classifier, image_classifier, mix_modes, regressor
+from autograder.grading.problems import Problem, classifier, image_classifier, regressor
 from autograder.grading.ranks import TIME_LIMIT, Audit, audited, from_every_rank, on_ranks
 from autograder.grading.replicas import (
     PLAIN_EVALUATION,
@@ -171,7 +171,7 @@ def through_epochs(trial: Trial, audit: Audit) -> None:
     for problem, epochs, (x, y) in cases:
         dataset, seed, start = TensorDataset(x, y), trial.rng.randint(0, 999), flat_weights(problem.model)
         loader = DataLoader(dataset, batch_size=6, sampler=DistributedSampler(dataset, seed=seed))
-        model = mix_modes(DistributedDataParallel(problem.model), training=True)
+        model = DistributedDataParallel(problem.model).eval()
         with watch_loop(problem.model, problem.optimizer) as events:
             trial.answer(model, loader, problem.criterion, problem.optimizer, epochs)
         batches = samples_seen([each for each in only(Forward, events) if each.backpropagated], x)

@@ -1,17 +1,14 @@
 """Lesson 01: the parts of a training step, and their order."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autograder.grading.autocast import expect_mixed_precision, float16_by_default
-from autograder.grading.clipping import clipped, clipping_suspects
+from autograder.grading.clipping import expect_clipped_updates
 from autograder.grading.compare import (
-    Suspect,
     close,
     describe_factor,
     expect_close,
@@ -23,29 +20,21 @@ from autograder.grading.compare import (
 from autograder.grading.evaluation import ModelState, expect_same_autograd
 from autograder.grading.exercise import Exercise, Failure, Trial, Undecided, criterion, forbid
 from autograder.grading.problems import Loader, classifier, problems, regressor, uneven_sizes
+from autograder.grading.schedules import Pace, expect_schedule, watch_schedule
 from autograder.grading.updates import (
     Run,
-    Update,
     expect_batch_gradients,
     expect_one_step_each,
     expect_training_mode,
+    loss_suspects,
 )
+from autograder.probes.clipping import Clip, watch_clipping
 from autograder.probes.loop import Backward, Forward, flat_gradient, flat_weights, only, watch_loop
 from autograder.probes.precision import Precision, watch_precision
 from autograder.probes.transfers import Transfer, Transfers
-from autograder.rules.gradients import missing_zero_grad, step_without_gradients, zeros_instead_of_none
+from autograder.rules.gradients import missing_zero_grad, zeros_instead_of_none
 
 LESSON = "01_training_step"
-
-
-def loss_suspects(run: Run, update: Update) -> Iterator[Suspect]:
-    batch = run.batches[update.number - 1]
-    later, _ = run.reference(update.step.after, batch)
-    yield (
-        "loss-after-update",
-        later,
-        f"You report {later:.4f}, the batch's loss at the new weights. It was {update.loss:.4f} before.",
-    )
 
 
 # train_step
@@ -269,7 +258,8 @@ class FullEpoch:
     transfers: list[Transfer]
     scheduled: list[float]
     """The learning rate that each update should have, and then the one to leave behind."""
-    scheduler: Any
+    pace: Pace
+    clips: list[Clip]
     precision: Precision
     targets: list[Tensor]
     """The very tensors that the criterion got."""
@@ -288,12 +278,14 @@ def full_epochs(trial: Trial) -> list[FullEpoch]:
             float16_by_default(),
             watch_loop(model, optimizer) as events,
             watch_precision(model, problem.criterion) as precision,
+            watch_schedule(scheduler) as pace,
+            watch_clipping(model) as clips,
             Transfers() as transfers,
         ):
             trial.answer(model, loader, problem.criterion, optimizer, scheduler, trial.device, max_norm)
         run = Run(problem, start, batches, events)
         epochs.append(
-            FullEpoch(run, max_norm, transfers.seen, scheduled, scheduler, precision, list(targets))
+            FullEpoch(run, max_norm, transfers.seen, scheduled, pace, clips, precision, list(targets))
         )
     return epochs
 
@@ -342,32 +334,13 @@ def autocast_covers_the_forward_pass(trial: Trial) -> None:
 @criterion("each update uses its batch's gradient, clipped to a norm of `max_norm`")
 def gradients_are_clipped(trial: Trial) -> None:
     for epoch in trial.shared(full_epochs):
-        forbid(step_without_gradients(epoch.run.events))
-        for update in epoch.run.updates:
-            expected = clipped(update.gradient, epoch.max_norm)
-            if close(update.step.gradient, expected, BF16_TOLERANCE):
-                continue
-            if update.number > 1:
-                forbid(missing_zero_grad(epoch.run.events))
-            what = f"The gradient at update {update.number}"
-            seen = f"{what} had norm {update.step.gradient.norm():.3g}. The limit is {epoch.max_norm:.3g}."
-            suspects = clipping_suspects(update.gradient, epoch.max_norm, epoch.run.problem.twin, seen)
-            expect_close(update.step.gradient, expected, what, suspects, BF16_TOLERANCE)
+        expect_clipped_updates(epoch.run, epoch.max_norm, epoch.clips, tolerance=BF16_TOLERANCE)
 
 
 @criterion("the scheduler steps once after each update")
 def schedule_follows_updates(trial: Trial) -> None:
     for epoch in trial.shared(full_epochs):
-        count, stepped = len(epoch.run.updates), epoch.scheduler.last_epoch
-        if stepped != count:
-            raise Failure("scheduler-misplaced", f"Updates: {count}. Steps of the scheduler: {stepped}.")
-        for update, lr in zip(epoch.run.updates, epoch.scheduled, strict=False):
-            if not close(update.step.lr, lr):
-                raise Failure(
-                    "scheduler-misplaced",
-                    f"Update {update.number} used a learning rate of {update.step.lr:.4f}. "
-                    f"The schedule's value for it is {lr:.4f}.",
-                )
+        expect_schedule(epoch.pace, epoch.scheduled, due=len(epoch.run.updates))
 
 
 TRAIN_FULL_EPOCH = Exercise(

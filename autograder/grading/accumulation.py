@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from autograder.grading.compare import Suspect
+from autograder.grading.compare import Suspect, describe_factor
 from autograder.grading.exercise import Failure, Undecided, forbid
 from autograder.grading.problems import Batch, Problem
 from autograder.probes.loop import Event, Forward, only
+from autograder.rules.gradients import unscaled_accumulation
 from autograder.rules.graphs import graphs_pile_up
 
 
@@ -16,32 +17,27 @@ def mix(gradients: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     return torch.stack([g * weight for g, weight in zip(gradients, weights, strict=True)]).sum(dim=0)
 
 
+def mixing_suspects(gradients: Sequence[Tensor], sizes: Sequence[int]) -> Iterator[Suspect]:
+    """The usual wrong ways to combine the gradients of micro-batches of these sizes."""
+    count, listed = len(sizes), ", ".join(map(str, sizes))
+    size = describe_factor(count) if len(set(sizes)) == 1 else "is too large"
+    alike = f"With micro-batches of {listed} samples, your gradient gives each the same weight, 1/{count}."
+    for weights in ([1.0] * count, [1 / count] * count):
+        if finding := unscaled_accumulation(weights):
+            yield finding.mistake, mix(gradients, weights), f"Your gradient {size}. {finding.evidence}"
+        else:
+            yield "unweighted-micro-batches", mix(gradients, weights), alike
+    for share in (1, 1 / count, sizes[-1] / sum(sizes)):
+        last = f"Of {count} micro-batches, only the last shows in `.grad`."
+        yield "accumulation-cleared", gradients[-1] * share, last
+
+
 def weighting_suspects(
     problem: Problem, weights: Tensor, micro_batches: Sequence[Batch]
 ) -> Iterator[Suspect]:
-    """The usual wrong ways to combine the gradients of these micro-batches."""
+    """`mixing_suspects`, for these micro-batches at the model's flat `weights`."""
     gradients = [problem.reference(weights, batch)[1].nan_to_num() for batch in micro_batches]
-    sizes, count = [len(x) for x, _ in micro_batches], len(micro_batches)
-    listed = ", ".join(map(str, sizes))
-    size = (
-        f"points the right way but is {count:.2f} times too large" if len(set(sizes)) == 1 else "is too large"
-    )
-    yield (
-        "unscaled-accumulation",
-        mix(gradients, [1] * count),
-        f"Your gradient {size}: it is the sum of the gradients of {count} mean losses.",
-    )
-    yield (
-        "unweighted-micro-batches",
-        mix(gradients, [1 / count] * count),
-        f"With micro-batches of {listed} samples, your gradient gives each the same weight, 1/{count}.",
-    )
-    for share in (1, 1 / count, sizes[-1] / sum(sizes)):
-        yield (
-            "accumulation-cleared",
-            gradients[-1] * share,
-            f"Of {count} micro-batches, only the last shows in `.grad`.",
-        )
+    yield from mixing_suspects(gradients, [len(x) for x, _ in micro_batches])
 
 
 def expect_one_graph_at_a_time(events: Sequence[Event], micro_batches: Sequence[Batch]) -> None:

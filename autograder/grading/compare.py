@@ -117,6 +117,10 @@ def expect_close(
         seen = "holds NaN or infinity"
     elif ours.numel() == theirs.numel() == 1:
         seen = f"is {float(theirs):.6g}, and should be {float(ours):.6g}"
+    elif ours.shape != theirs.shape:
+        seen = f"has {theirs.numel()} values, and should have {ours.numel()}"
+    elif (off := distance(got, expected)) > 9:
+        seen = f"has a norm of {float(theirs.norm()):.3g}, and the right one of {float(ours.norm()):.3g}"
     else:
-        seen = f"is off by {100 * distance(got, expected):.3g}% of the right one's norm"
+        seen = f"is off by {100 * off:.3g}% of the right one's norm"
     raise Failure(None, f"{what} {seen}. No known mistake gives this value.")

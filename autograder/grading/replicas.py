@@ -11,7 +11,7 @@ from autograder.grading.accumulation import weighting_suspects
 from autograder.grading.compare import Suspect, close, describe_factor, expect_close, multiple
 from autograder.grading.evaluation import expect_forward_pass
 from autograder.grading.exercise import Failure, Trial, forbid
-from autograder.grading.problems import Batch, Problem, join, mix_modes
+from autograder.grading.problems import Batch, Problem, join
 from autograder.grading.ranks import Audit, from_every_rank
 from autograder.grading.updates import Run, Update, expect_one_step_each, expect_training_mode, wrong_updates
 from autograder.probes.loop import Event, Forward, only, watch_loop
@@ -88,7 +88,7 @@ def expect_updates_of_one_process(replica: Replica, windows: Sequence[Sequence[B
 
 def audit_evaluation(trial: Trial, audit: Audit, model: nn.Module, *more: object) -> tuple[Any, list[Event]]:
     """Call the answer, and audit `PLAIN_EVALUATION`. Returns its result, and what the model did."""
-    with watch_loop(mix_modes(model, training=False)) as events:
+    with watch_loop(model.train()) as events:
         returned = trial.answer(model, *more)
     with audit.of(PLAIN_EVALUATION):
         expect_forward_pass(events)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autograder.grading.compare import TOLERANCE, close, describe_factor, expect_close, multiple
+from autograder.grading.compare import TOLERANCE, Suspect, close, describe_factor, expect_close, multiple
 from autograder.grading.exercise import Failure, Undecided, forbid
 from autograder.grading.problems import Batch, Problem
 from autograder.probes.loop import Event, Forward, Step, flat_weights, only
@@ -113,3 +113,13 @@ def expect_batch_gradients(run: Run, tolerance: float = TOLERANCE) -> None:
                 "gradient-scaled" if factor > 0 else "wrong-sign", f"{what} {describe_factor(factor)}."
             )
         expect_close(update.step.gradient, update.gradient, what, tolerance=tolerance)
+
+
+def loss_suspects(run: Run, update: Update) -> Iterator[Suspect]:
+    batch = run.batches[update.number - 1]
+    later, _ = run.reference(update.step.after, batch)
+    yield (
+        "loss-after-update",
+        later,
+        f"You report {later:.4f}, the batch's loss at the new weights. It was {update.loss:.4f} before.",
+    )

@@ -132,6 +132,10 @@ def _terms(node: Any, depth: int = 3) -> Iterator[Any]:
             yield from _terms(term, depth - 1)
     else:
         yield node
+        if kind(node) == "Mul" and len(edges := _tracked(node)) == 1 and depth:
+            weights = _saved(node, "other" if _operand(node) is not None else "self")
+            if isinstance(weights, Tensor) and weights.numel() < math.prod(_shape(*edges[0])):
+                yield from _terms(edges[0][0], depth - 1)  # a weight for each sample, and not for each pair
 
 
 def _written_out_spread(node: Any) -> Iterator[Spread]:

@@ -60,6 +60,6 @@ def unscaled_accumulation(weights: Sequence[float]) -> Finding | None:
         return None
     return Finding(
         "unscaled-accumulation",
-        f"An update added up the gradients of {len(weights)} mean losses, none of them scaled down.",
+        f"The gradients of {len(weights)} mean losses were added up, none of them scaled down.",
         unless="the learning rate and any clipping limit were chosen for the sum",
     )

@@ -98,7 +98,8 @@ def _too_seldom(run: Schedule) -> Cause | None:
         if run.kind == "OneCycleLR":
             return f"was built for {run.horizon} steps, and {seldom}", "training stopped early"
     if run.steps >= 2 and not run.has_fallen and run.rate < 0.5 * run.base:
-        return f"{seldom}, and its warm-up got only to {run.rate:.3g} of {run.base:.3g}", None
+        unless = "this run is shorter than the real one" if (run.horizon or 0) > run.updates else None
+        return f"{seldom}, and its warm-up got only to {run.rate:.3g} of {run.base:.3g}", unless
     if run.kind == "CyclicLR":
         return seldom, "its step sizes count epochs"
     if run.steps == 1 and run.epochs >= 3:

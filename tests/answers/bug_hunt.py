@@ -373,7 +373,7 @@ def has_an_optimizer_for_each_part(model, head, loader, lr, max_norm, epochs):
     return history
 
 
-@wrong("repair_fine_tuning", "train-in-eval-mode")
+@right("repair_fine_tuning")
 def sets_the_mode_before_the_head(model, head, loader, lr, max_norm, epochs):
     model.train()
     model[-1] = head

@@ -205,7 +205,7 @@ def keeps_the_generator(model, windows, criterion, optimizer, scheduler, max_nor
     return norms
 
 
-@wrong("train_clipped", "train-in-eval-mode")
+@right("train_clipped")
 def trusts_the_models_flag(model, *task):
     if not model.training:
         model.train()

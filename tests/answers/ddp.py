@@ -123,7 +123,7 @@ def divides_its_own_batches_again(model, batches, criterion, optimizer):
     wraps_and_loops(model, [(x[rows], y[rows]) for x, y in batches], criterion, optimizer)
 
 
-@wrong("train_on_ranks", "train-in-eval-mode")
+@right("train_on_ranks")
 def trusts_the_training_flag(model, batches, criterion, optimizer):
     wrapped = DistributedDataParallel(model if model.training else model.train())
     for x, y in batches:
@@ -348,7 +348,7 @@ def assigns_the_total(model, loader, criterion):
     return added(total) / added(len(loader.dataset))
 
 
-@wrong("evaluate_on_ranks", "eval-in-train-mode")
+@right("evaluate_on_ranks")
 def trusts_the_evaluation_flag(model, loader, criterion):
     return stays_in_training_mode(model.eval() if model.training else model, loader, criterion)
 

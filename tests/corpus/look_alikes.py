@@ -439,3 +439,19 @@ def sigmoid_gate_on_fixed_logits():
     model, optimizer = with_sgd(net())
     for x, y in batches():
         update(optimizer, F.cross_entropy(model(x).sigmoid() * x[:, :3] + x[:, 3:], y))
+
+
+@correct("scheduler-misplaced")
+def trial_run_ends_inside_its_warm_up():
+    model, optimizer = with_sgd(net())
+    scheduler = lr_scheduler.LinearLR(optimizer, 0.01, total_iters=100)
+    for _ in range(3):
+        train(model, optimizer)
+        scheduler.step()
+
+
+@correct()
+def weights_each_pair():
+    model, optimizer = with_sgd(net(outputs=1))
+    for x, y in batches():
+        update(optimizer, ((model(x) - x[:, 0]).square() * (y[:, None] == y)).mean())

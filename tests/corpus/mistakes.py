@@ -609,3 +609,11 @@ def accumulates_a_negated_mean(wrong):
         if number % 4 == 0:
             optimizer.step()
             optimizer.zero_grad()
+
+
+@faulty("loss-broadcast")
+def weighted_error_of_a_column(wrong):
+    model, optimizer = with_sgd(net(outputs=1))
+    for x, _ in batches():
+        estimates = model(x) if wrong else model(x).squeeze(1)
+        update(optimizer, ((estimates - x[:, 0]) ** 2 * x[:, 1].abs()).mean())  # here
