@@ -71,3 +71,19 @@ def test_contained_profiler_is_stopped():
         profile(activities=[ProfilerActivity.CPU]).start()
         raise KeyError
     assert not profiles.profiler_running()
+
+
+def test_profiler_abandoned_in_its_warm_up_disturbs_no_other():
+    def abandon():
+        profile(schedule=torch.profiler.schedule(wait=0, warmup=2, active=1)).start()
+
+    def recorded():
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            torch.ones(2).sum()
+        return {event.name for event in profiler.events()}
+
+    abandon()
+    with profiles.contained_profiling():
+        assert "aten::sum" in recorded()
+        abandon()
+    assert "aten::sum" in recorded()

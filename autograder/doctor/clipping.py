@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autograder.doctor.ledger import BackwardPass, Ledger, Update
 from autograder.doctor.places import Located, Place, here
 from autograder.doctor.tensors import Signature, holds_values, signature
-from autograder.doctor.updates import BackwardPass, Ledger, Update, Updates
+from autograder.doctor.updates import Updates
 from autograder.probes.interception import Finish, Interceptor
 from autograder.rules.clipping import Clip, clip_misplaced
 

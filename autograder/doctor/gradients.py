@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from autograder.doctor.ledger import Update
 from autograder.doctor.places import Located, Place
-from autograder.doctor.updates import Update, Updates
+from autograder.doctor.updates import Updates
 from autograder.probes.loop import Backward, Event, Step
 from autograder.probes.precision import Precision
 from autograder.rules import Finding

@@ -11,10 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autograder.doctor.ledger import Update
 from autograder.doctor.modes import in_most_steps
-from autograder.doctor.passes import Model, Passes, Site
+from autograder.doctor.passes import Passes
 from autograder.doctor.places import Located, Place, users_frames
-from autograder.doctor.updates import Update, Updates
+from autograder.doctor.sites import Model, Site
+from autograder.doctor.updates import Updates
 from autograder.probes.loss_graph import kind
 from autograder.rules import Finding
 from autograder.rules.graphs import spent_graphs_kept, unused_graph

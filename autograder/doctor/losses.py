@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from autograder.doctor.ledger import BackwardPass
 from autograder.doctor.places import Located, Place, is_users
-from autograder.doctor.updates import BackwardPass, Updates
+from autograder.doctor.updates import Updates
 from autograder.probes.interception import Interceptor
 from autograder.probes.loss_graph import spread_operands, squashed_inputs
 from autograder.rules import Finding

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autograder.doctor.passes import Model, Passes, Site
+from autograder.doctor.ledger import Update
+from autograder.doctor.passes import Passes
 from autograder.doctor.places import Located
-from autograder.doctor.updates import Update, Updates
+from autograder.doctor.sites import Model, Site
+from autograder.doctor.updates import Updates
 from autograder.rules.modes import eval_in_train_mode, train_in_eval_mode
 
 SAMPLING = "you are sampling with dropout on purpose, as in Monte Carlo dropout"

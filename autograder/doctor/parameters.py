@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autograder.doctor.passes import Model, Site
+from autograder.doctor.ledger import BackwardPass, Ledger, Update
 from autograder.doctor.places import Located, Place
 from autograder.doctor.resumes import Resumes
+from autograder.doctor.sites import Model, Site
 from autograder.doctor.tensors import fingerprint, is_due, tensors_in
-from autograder.doctor.updates import BackwardPass, Ledger, Update, Updates
+from autograder.doctor.updates import Updates
 from autograder.probes.loss_graph import kind
 from autograder.rules.parameters import Neglect, untrained_parameters
 

@@ -8,8 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autograder.doctor.ledger import Update
 from autograder.doctor.places import Located, here
-from autograder.doctor.updates import Update, Updates
+from autograder.doctor.updates import Updates
 from autograder.probes.interception import Interceptor
 from autograder.rules import Finding
 from autograder.rules.epochs import resumed_without_optimizer

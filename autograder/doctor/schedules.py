@@ -9,8 +9,9 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from autograder.doctor.epochs import Epochs
+from autograder.doctor.ledger import Ledger, Update
 from autograder.doctor.places import Located, Place, here
-from autograder.doctor.updates import Ledger, Update, Updates
+from autograder.doctor.updates import Updates
 from autograder.probes.interception import RAISED, Finish, Interceptor
 from autograder.rules.schedules import Schedule, scheduler_misplaced
 

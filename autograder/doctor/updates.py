@@ -3,97 +3,30 @@
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autograder.doctor.attention import Attention
 from autograder.doctor.compiled import Compiled
-from autograder.doctor.passes import Graph, Model, Passes, Site
+from autograder.doctor.ledger import MOST_PASSES, BackwardPass, Ledger, Update
+from autograder.doctor.passes import Passes
 from autograder.doctor.places import Place, here
+from autograder.doctor.sites import Graph, Model, Site
 from autograder.doctor.tensors import Signature, fingerprint, holds_values, is_due, signature, tensors_in
 from autograder.probes.interception import RAISED, Finish, Gate, Interceptor
 from autograder.probes.loss_graph import is_mean, kind, nodes_behind, peel_factors
 
 CLOSELY_WATCHED = 32
 """After this many updates, a gradient that looks untouched is no longer read, which would stall a GPU."""
-MOST_PASSES = 256
 
 
 class Enough(BaseException):
     """Ends the watched code once it has made the updates that were asked for."""
-
-
-@dataclass(eq=False)
-class BackwardPass:
-    place: Place
-    scale: float | None
-    """The scaler's factor, if the loss went through one. NaN if it was not read."""
-    weight: float | None = None
-    """What else the loss was multiplied by, if this pass was looked at closely."""
-    of_mean: bool = False
-    sites: list[Site] = field(default_factory=list)
-    used_at: int | None = None
-    """The number of the first update that used it."""
-    began_at: int = 0
-
-
-@dataclass(eq=False)
-class Ledger:
-    """The state of one optimizer's gradients, or of those that hand-written updates use."""
-
-    number: int
-    place: Place
-    parameters: list[Tensor] = field(default_factory=list)
-    """Smallest first, as those are the cheapest to read."""
-    ids: set[int] = field(default_factory=set)
-    readable: bool = False
-    """Whether all are plain tensors, and not sharded ones."""
-    updates: int = 0
-    backward_passes: int = 0
-    passes: list[BackwardPass] = field(default_factory=list)
-    """Those since the last update that are still in `.grad`."""
-    after_backward: Signature | None = None
-    after_update: Signature | None = None
-    leftover: bool = False
-    """Whether a pass was added to a gradient that an update had already used."""
-    unscaled: bool = False
-    rescaled: bool = False
-    """Whether the user's own code changed the gradients after the last pass."""
-    forwards_at_update: int = 0
-    _trains: dict[Model, bool] = field(default_factory=dict)
-
-    def hold(self, parameters: list[Tensor]) -> None:
-        if (ids := set(map(id, parameters))) != self.ids:
-            self.parameters = sorted(parameters, key=lambda p: 0 if nn.parameter.is_lazy(p) else p.numel())
-            self.ids, self._trains, self.readable = ids, {}, False
-        if not self.readable:  # lazy parameters become plain ones
-            self.readable = all(type(p) in (Tensor, nn.Parameter) and p.is_leaf for p in self.parameters)
-
-    def trains(self, model: Model) -> bool:
-        if model not in self._trains:
-            module = model.module()
-            own = () if module is None else module.parameters()
-            self._trains[model] = any(id(p) in self.ids and p.grad is not None for p in own)
-        return self._trains[model]
-
-
-@dataclass(frozen=True)
-class Update:
-    ledger: Ledger
-    optimizer: Optimizer | None
-    number: int
-    place: Place
-    passes: list[BackwardPass]
-    has_values: bool
-    untouched: bool
-    """Whether the gradients are as the last backward pass left them."""
-    after_forward: bool
 
 
 class Updates:
@@ -232,31 +165,27 @@ class Updates:
         before = [(ledger, *self._look_before(ledger)) for ledger in self.ledgers if ledger.readable]
         if losses and not self.passes.count:
             self._follow_bare_graph(backward.place, losses[0])
-        self.passes.backward_begins()
-        self.passes.depth += 1
-        self._in_backward = True
         if nodes:
             self.tell(self.on_graph, backward, nodes)
 
-        def finish(result: Any) -> None:
-            self.passes.depth -= 1
-            self._in_backward = False
-            if result is RAISED:
-                return
-            self.backward_passes += 1
+        def book() -> None:
             backward.sites = list(self.passes.reached)
             for ledger, old, stale in before:
                 if (new := signature(ledger.parameters)) != old:
                     ledger.leftover |= any(new[index] != old[index] for index in stale)
-                    ledger.after_backward, ledger.unscaled, ledger.rescaled = new, False, False
-                    ledger.backward_passes += 1
-                    ledger.passes = [*ledger.passes[-MOST_PASSES:], backward]
+                    ledger.add(backward, new)
             self.tell(self.on_backward, backward)
-            self.tell(self.on_any_backward)
 
-        return finish
+        return self._during_backward(book)
 
     def _steady_backward(self, place: Place) -> Finish:
+        def book() -> None:
+            for ledger in self.ledgers:
+                ledger.add(BackwardPass(place, None, began_at=self.count), None)
+
+        return self._during_backward(book)
+
+    def _during_backward(self, book: Callable[[], None]) -> Finish:
         self.passes.backward_begins()
         self.passes.depth += 1
         self._in_backward = True
@@ -264,15 +193,10 @@ class Updates:
         def finish(result: Any) -> None:
             self.passes.depth -= 1
             self._in_backward = False
-            if result is RAISED:
-                return
-            self.backward_passes += 1
-            backward = BackwardPass(place, None, began_at=self.count)
-            for ledger in self.ledgers:
-                ledger.backward_passes += 1
-                ledger.after_backward = None
-                ledger.passes = [*ledger.passes[-MOST_PASSES:], backward]
-            self.tell(self.on_any_backward)
+            if result is not RAISED:
+                self.backward_passes += 1
+                book()
+                self.tell(self.on_any_backward)
 
         return finish
 

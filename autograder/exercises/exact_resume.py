@@ -27,7 +27,6 @@ from autograder.grading.resuming import (
     CHECKPOINT,
     Resume,
     State,
-    Variables,
     copied,
     restarted_problems,
     same,
@@ -38,6 +37,7 @@ from autograder.grading.resuming import (
     train,
     with_path,
 )
+from autograder.grading.variables import Variables
 from autograder.probes.files import FileHistory, watch_file
 
 LESSON = "18_exact_resume"

@@ -14,7 +14,6 @@ from autograder.grading.problems import Batch, Problem, uneven_sizes
 from autograder.grading.resuming import (
     Resume,
     State,
-    Variables,
     copied,
     grouped_problems,
     restarted_problems,
@@ -26,6 +25,7 @@ from autograder.grading.resuming import (
     train,
     with_path,
 )
+from autograder.grading.variables import Variables
 
 LESSON = "17_optimizer_state"
 

@@ -28,6 +28,15 @@ class FixedDropout(nn.Dropout):
         return input * kept / (1 - self.p)
 
 
+class MSELoss(nn.MSELoss):
+    """Under torch 2.11, the stock one raises in the backward pass of a half output and float32 targets."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if input.dtype in (torch.bfloat16, torch.float16) and target.dtype == torch.float32:
+            input = input.float()
+        return super().forward(input, target)
+
+
 class Loader(DataLoader[tuple[Tensor, ...]]):
     """A DataLoader over ready batches of any sizes. `len(loader.dataset)` is the number of samples."""
 
@@ -140,7 +149,7 @@ def regressor(trial: Trial) -> Problem:
         trial,
         "a regression model",
         model,
-        trial.rng.choice([nn.MSELoss, nn.SmoothL1Loss])(),
+        trial.rng.choice([MSELoss, nn.SmoothL1Loss])(),
         partial(torch.optim.Adam, lr=trial.rng.uniform(0.01, 0.03)),
         lambda size: (torch.randn(size, features), torch.randn(size, outputs) * 2 + 1),
     )

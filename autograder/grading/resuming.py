@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from autograder.grading.compare import distance
 from autograder.grading.exercise import Failure, Trial
 from autograder.grading.problems import Batch, Problem, problems
+from autograder.grading.variables import Variables
 from autograder.rules.epochs import resumed_without_optimizer
 
 CHECKPOINT = Path("checkpoint.pt")
@@ -132,55 +133,6 @@ def saved_files(path: Path) -> dict[Path, bytes]:
     if not found:
         raise Failure(None, "After saving, there is no file at `path` or beside it.")
     return {file.relative_to(path.parent): file.read_bytes() for file in found}
-
-
-class Variables:
-    """The variables in which these functions could leave something for a later call, as they are now."""
-
-    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
-        found: list[Any] = []
-        for function in functions:
-            scopes = [getattr(function, name, {}) for name in ("__globals__", "__dict__")]
-            found += scopes
-            found += [scope[name] for scope in scopes for name in scope if not name.endswith("__")]
-            found += getattr(function, "__defaults__", None) or ()
-        containers = {id(each): each for each in found if isinstance(each, dict | list)}
-        self._copies = [(container, _contents(container)) for container in containers.values()]
-
-    def _changed(self) -> list[tuple[Any, Any]]:
-        def identities(container: Any) -> list[int]:
-            return list(map(id, container.values() if isinstance(container, dict) else container))
-
-        return [(live, then) for live, then in self._copies if identities(live) != identities(then)]
-
-    @property
-    def changed(self) -> bool:
-        return bool(self._changed())
-
-    @contextmanager
-    def as_they_were(self) -> Iterator[None]:
-        changed = [(live, then, _contents(live)) for live, then in self._changed()]
-        try:
-            for live, then, _ in changed:
-                _refill(live, then)
-            yield
-        finally:
-            for live, _, now in changed:
-                _refill(live, now)
-
-
-def _contents(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    if isinstance(container, list):
-        container[:] = contents
-        return
-    for key, value in contents.items():
-        container[key] = value
-    for key in container.keys() - contents.keys():
-        del container[key]
 
 
 def state_outside(load: Callable[[Path], Any], files: Mapping[Path, bytes], before: Variables) -> str | None:

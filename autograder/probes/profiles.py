@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch.autograd import DeviceType
@@ -63,10 +63,19 @@ def _stop_profiler() -> None:
         torch.autograd.profiler._run_on_profiler_stop()
 
 
+def _forget_warm_up() -> None:
+    """Under torch 2.11, a profiler that was abandoned in its warm-up makes the next one raise, once."""
+    if not profiler_running():
+        with suppress(RuntimeError), torch.autograd.profiler.profile(use_kineto=True):
+            pass
+
+
 @contextmanager
 def contained_profiling() -> Iterator[None]:
-    """Stop a profiler that the block leaves running."""
+    """Keep earlier profilers from disturbing the block, and stop one that it leaves behind."""
+    _forget_warm_up()
     try:
         yield
     finally:
         _stop_profiler()
+        _forget_warm_up()
