@@ -64,10 +64,14 @@ def _stop_profiler() -> None:
 
 
 def _forget_warm_up() -> None:
-    """Under torch 2.11, a profiler that was abandoned in its warm-up makes the next one raise, once."""
+    """Under torch 2.11, a profiler that was abandoned in its warm-up makes each later one raise.
+
+    That ends once a profiler is stopped in its own warm-up, even one whose step into it has raised.
+    """
     if not profiler_running():
-        with suppress(RuntimeError), torch.autograd.profiler.profile(use_kineto=True):
-            pass
+        window = torch.profiler.schedule(wait=1, warmup=1, active=1)
+        with suppress(RuntimeError), torch.profiler.profile(schedule=window, acc_events=True) as profiler:
+            profiler.step()
 
 
 @contextmanager
