@@ -15,14 +15,15 @@ from tests.answers import Answer, excuses, from_notebook, misjudged, stored
 from tests.mutation import fault, mutants_of, verdicts
 
 
-def answers_of(exercise):
+def answers_of(exercise, solutions_only):
     solution = tuple(from_notebook(exercise, course.SOLUTIONS))
     yield Answer(exercise.lesson, exercise.name, solution, passes=True)
-    yield from (answer for answer in stored() if answer.exercise == exercise.name)
+    if not solutions_only:
+        yield from (answer for answer in stored() if answer.exercise == exercise.name)
 
 
-def count_answers(exercise, seeds, device, counts):
-    for answer in answers_of(exercise):
+def count_answers(exercise, answers, seeds, device, counts):
+    for answer in answers:
         found = {seed: grade(exercise.name, *answer.functions, seed=seed, device=device) for seed in seeds}
         faults = {seed: amiss for seed, verdict in found.items() if (amiss := misjudged(answer, verdict))}
         kind = "right" if answer.passes else "wrong"
@@ -72,6 +73,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-mutants", action="store_true")
+    parser.add_argument("--solutions-only", action="store_true", help="leave out the stored answers")
     options, counts = parser.parse_args(), Counter()
     os.environ.setdefault("TORCH_PATTERNS_TIMEOUT", "120")  # a busy machine must not fail an answer
     seeds = [None, *range(options.first_seed, options.first_seed + options.seeds)]
@@ -79,7 +81,9 @@ def main():
     for lesson in course.select_lessons(options.lessons):
         for exercise in map(find_exercise, lesson.exercises):
             counts["exercises"] += 1
-            count_answers(exercise, seeds, options.device, counts)
+            count_answers(
+                exercise, answers_of(exercise, options.solutions_only), seeds, options.device, counts
+            )
             if not options.no_mutants:
                 count_mutants(exercise, counts)
         print(f"{lesson.name}: graded", flush=True)
