@@ -330,7 +330,7 @@ def ask(trial: Trial, events: EventList) -> tuple[str, str]:
     for name in returned:
         if not isinstance(name, str):
             raise Failure("wrong-type", f"Each name should be a string, but one is {kind_of(name)}.")
-    if returned[0] != returned[1] == heaviest(events):
+    if returned[0] != returned[1] == heaviest(events) and returned[0] in map(part_of, events):
         raise Failure(None, "The bottleneck's name should come first in the pair, and the part's second.")
     return returned[0], returned[1]
 

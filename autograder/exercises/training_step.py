@@ -266,8 +266,9 @@ class FullEpoch:
 
 
 def full_epochs(trial: Trial) -> list[FullEpoch]:
+    """The first limit is below the gradient's largest element, so that clipping by value shows as that."""
     epochs = []
-    for problem, tightness in ((classifier(trial), 0.2), (regressor(trial), 0.3), (classifier(trial), 50)):
+    for problem, tightness in ((classifier(trial), 0.05), (regressor(trial), 0.3), (classifier(trial), 50)):
         model, optimizer = problem.model.eval(), problem.optimizer
         batches, start = problem.batches(uneven_sizes(trial, 4)), flat_weights(model)
         max_norm = tightness * min(float(problem.reference(start, batch)[1].norm()) for batch in batches)
