@@ -6,6 +6,7 @@ Dynamo traces with tensors that have no values, and those do carry the ordinary 
 import re
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ class Compiled:
         original = module.OutputGraph.call_user_compiler
 
         def call_user_compiler(owner: Any, traced: Any, *args: Any, **kwargs: Any) -> Any:
-            self._calls.safely(self._read, traced)
+            if self._calls.thread == get_ident():
+                self._calls.safely(self._read, traced)
             return original(owner, traced, *args, **kwargs)
 
         module.OutputGraph.call_user_compiler = call_user_compiler
