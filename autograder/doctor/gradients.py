@@ -70,7 +70,7 @@ class Gradients:
                 if place not in self._wiped and self._fed:
                     finding = replace(finding, unless="its parameters have no part in this loss")
             if mistake in ("step-without-gradients", "missing-zero-grad"):
-                finding = replace(finding, evidence=f"{finding.evidence} That happened {count} times.")
+                finding = replace(finding, evidence=f"{finding.evidence} It happened at least {count} times.")
             yield finding, place
 
 

@@ -1,5 +1,6 @@
 """The life of a rank: wait for a job, join a new process group, run the job, report, and wait again."""
 
+import copyreg
 import faulthandler
 import gc
 import io
@@ -15,7 +16,8 @@ from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -176,6 +178,11 @@ def _leave_group(on_gpus: bool) -> None:
         torch.cuda.empty_cache()
 
 
+def _without_its_code(frame: traceback.FrameSummary) -> tuple[Any, ...]:
+    """A failed `dcp` call sends its traceback to the other ranks. Python 3.13's would not pickle."""
+    return partial(traceback.FrameSummary, line=frame.line), (frame.filename, frame.lineno, frame.name)
+
+
 def serve(channel: Channel) -> NoReturn:
     inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
@@ -188,6 +195,7 @@ def serve(channel: Channel) -> NoReturn:
 
     threading.Thread(target=listen, daemon=True).start()
     faulthandler.enable()
+    copyreg.pickle(traceback.FrameSummary, _without_its_code)
     home, hook = os.getcwd(), sys.excepthook  # noqa: PTH109
     try:
         channel.greet()
