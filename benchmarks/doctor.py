@@ -1,14 +1,16 @@
 """Measures what watching costs: python benchmarks/doctor.py [STEPS]
 
 Targets: at most 1.10 times the time over 1,000 steps of about 10 ms, and memory that stays flat.
-Plain and watched runs alternate, and the fastest of each kind counts.
+A plain and a watched process take turns, a few steps at a time, so that both meet the same machine.
 """
 
 import gc
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from multiprocessing.connection import Connection
 
 import psutil
 import torch
@@ -16,7 +18,7 @@ from torch import nn
 
 import autograder
 
-ROUNDS = 4
+TURN = 20
 STEP_SECONDS = 0.010
 
 
@@ -51,16 +53,38 @@ def resident_megabytes() -> float:
     return psutil.Process().memory_info().rss / 2**20
 
 
+def take_turns(pipe: Connection, batch_size: int, watched: bool) -> None:
+    training(batch_size)(TURN)  # torch's own first-use costs
+    with autograder.watch(quiet=True) if watched else nullcontext():
+        run = training(batch_size)
+        pipe.send(None)
+        while steps := pipe.recv():
+            pipe.send(run(steps))
+
+
+def seconds_of_both(batch_size: int, steps: int) -> list[float]:
+    context, pipes, seconds = multiprocessing.get_context("spawn"), [], [0.0, 0.0]
+    for watched in (False, True):
+        ours, theirs = context.Pipe()
+        context.Process(target=take_turns, args=(theirs, batch_size, watched), daemon=True).start()
+        pipes.append(ours)
+    for pipe in pipes:
+        pipe.recv()
+    for done in range(0, steps, TURN):
+        for index, pipe in enumerate(pipes):
+            pipe.send(min(TURN, steps - done))
+            seconds[index] += pipe.recv()
+    for pipe in pipes:
+        pipe.send(0)
+    return seconds
+
+
 def main() -> None:
     steps = int(sys.argv[1]) if sys.argv[1:] else 1000
     size = 256
     for _ in range(6):  # a step has a fixed cost too, so this takes a few rounds to settle
         size = max(16, round(size * STEP_SECONDS / (training(size)(40) / 40)))
-    seconds: dict[bool, list[float]] = {False: [], True: []}
-    for watched in (False, True) * ROUNDS:
-        with autograder.watch(quiet=True) if watched else nullcontext():
-            seconds[watched].append(training(size)(steps))
-    plain, slowed = min(seconds[False]), min(seconds[True])
+    plain, slowed = seconds_of_both(size, steps)
     print(f"{steps} steps: {1000 * plain / steps:.2f} ms plain, {1000 * slowed / steps:.2f} ms watched")
     print(f"overhead: {slowed / plain:.3f} times")
 
