@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sysconfig
 
@@ -101,3 +102,10 @@ def repository(tmp_path_factory):
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"], ["tag", "pinned"]):
         subprocess.run([*git, *step], check=True)
     return folder
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored, and some tests interrupt themselves."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
