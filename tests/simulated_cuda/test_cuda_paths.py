@@ -19,6 +19,7 @@ GENERAL = (
     "tests/probes/test_sync_probe.py",
     "tests/grading/test_on_cuda.py",
     "tests/doctor/test_on_cuda.py",
+    "tests/publish/lines/test_precision.py",
 )
 SAMPLE_LESSON = "13"
 
