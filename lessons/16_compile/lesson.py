@@ -142,7 +142,7 @@ assert torch.allclose(whole(train.x), train.x / train.x.std())
 # when it changes.
 
 # %%
-sizes = [64, 37, 52, 9, 45, 60, 23, 31, 14, 58, 41, 27, 64, 19, 50, 1]
+sizes = [62, 37, 52, 9, 45, 60, 23, 31, 14, 58, 41, 27, 62, 19, 50, 1]
 settings = {"False": False, "None": None, "True": True}
 
 
@@ -179,13 +179,16 @@ explore(
 # eight compiles, and 7 of the 16 calls still run uncompiled.
 #
 # The default needs three graphs: one for the first size, a symbolic one, and one for the last batch, because
-# a size of 1 is always treated as a special case. The other fix is padding. Padding to a multiple of 16
-# leaves only four shapes. The cost is that the extra rows are computed and then thrown away.
+# a size of 1 is always treated as a special case. `True` needs only the last two of those graphs.
+#
+# The other fix is padding. Padding to a multiple of 16 leaves only four shapes. The cost is that the extra
+# rows are computed and then thrown away.
 
 # %% tags=["claims"]
 _, graphs, ran = history(False, 1)
 assert graphs[:8] == list(range(1, 9)) and graphs[-1] == 8 and ran.count(False) == 7
 assert history(None, 1)[1] == [1] + [2] * 14 + [3]
+assert history(True, 1)[1] == [1] * 15 + [2]
 assert history(False, 16)[1][-1] == 4 and all(history(False, 16)[2])
 
 # %% [markdown]
