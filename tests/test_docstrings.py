@@ -12,12 +12,8 @@ import autograder
 from autograder import kit, ranks
 from autograder.kit.ranks import on_ranks
 
-SHOWN_ELSEWHERE = {"status", "watch"}  # their examples need a learner's folder, or a training script
 PUBLIC = {
-    name: getattr(package, name)
-    for package in (autograder, kit, ranks)
-    for name in package.__all__
-    if name not in SHOWN_ELSEWHERE
+    name: getattr(package, name) for package in (autograder, kit, ranks) for name in package.__all__
 } | {"on_ranks": on_ranks}
 
 

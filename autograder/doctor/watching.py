@@ -23,8 +23,14 @@ def watch(
     nothing. `strict` raises AssertionError at the end if there is an error, or if the block made no update.
     The report that is yielded fills when the block ends, also by an exception.
 
-    >>> with autograder.watch(steps=200, strict=True) as report:
-    ...     train()
+    >>> model = nn.Linear(4, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    >>> with watch(quiet=True) as report:
+    ...     for x in torch.randn(20, 8, 4):
+    ...         model(x).square().mean().backward()
+    ...         optimizer.step()
+    >>> [finding.mistake for finding in report.findings]
+    ['missing-zero-grad']
     """
     if steps is not None and steps < 1:
         raise ValueError(f"`steps` must be at least 1, not {steps}.")

@@ -119,7 +119,10 @@ def overview(folder: Path) -> Page:
 def status() -> None:
     """Show which exercises are passed, and what comes next.
 
-    For example, `status()` says "Next: fit, in lesson 01." once `train_step` has passed.
+    >>> status()
+    The loop
+    ...
+    0 of ... exercises passed. Next: train_step, in lesson 01.
     """
     show(overview(progress.progress_folder()))
 
