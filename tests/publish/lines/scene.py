@@ -19,11 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info, random_split
 
+from autograder.probes.loop import flat_weights
 from autograder.publish.site.mistake_pages import all_lines
 from autograder.ranks import launch
 
-MODULES = {"torch": torch, "nn": nn, "F": F, "dist": dist, "np": np}
-IMPORTED = MODULES | {
+IMPORTED = {"torch": torch, "nn": nn, "F": F, "dist": dist, "np": np} | {
     each.__name__: each
     for each in (
         *(copy, itertools, math, os, random, checkpoint, get_worker_info, random_split),
@@ -39,18 +39,14 @@ class Scene:
         torch.manual_seed(0)
         vars(self).update(IMPORTED)
         self.code = code
-        self.use(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)))
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        self.start = flat_weights(self.model)
         self.inputs = torch.randn(10, 4)
         self.targets = torch.arange(10) % 3
         self.loader = list(zip(self.inputs.split(4), self.targets.split(4), strict=True))
         self.loss_fn = F.cross_entropy
         self.loss = F.cross_entropy(self.model(self.inputs), self.targets)
-
-    def use(self, model):
-        self.model = model
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        self.start = flat(model.parameters())
-        return model
 
     def run(self, cuda="cuda", /, **names):
         """`cuda` is the device that stands in where the lines say "cuda"."""
@@ -59,7 +55,7 @@ class Scene:
         return self
 
     def moved(self):
-        return not torch.equal(flat(self.model.parameters()), self.start)
+        return not torch.equal(flat_weights(self.model), self.start)
 
     def gradient(self):
         return flat(parameter.grad for parameter in self.model.parameters())

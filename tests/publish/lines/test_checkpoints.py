@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from autograder.probes.loop import flat_weights
 from tests.publish.lines.scene import close, error, flat, gives
 
 
@@ -18,7 +19,7 @@ def _halved(model, prefix=""):
 
 
 def _loaded_halved(s):
-    return close(flat(s.model.parameters()), s.start / 2)
+    return close(flat_weights(s.model), s.start / 2)
 
 
 def _keys_in_the_file(s):
@@ -129,7 +130,8 @@ def test_wrong_resume_position(s):
 
 @gives()
 def test_save_not_atomic(s):
-    whole = s.run(everything=[1]) and Path("last.pt").read_bytes()
+    s.run(everything=[1])
+    whole = Path("last.pt").read_bytes()
     with pytest.raises(Exception, match="pickle"):
         s.run(everything=(each for each in [2]))
     return Path("last.pt").read_bytes() == whole
@@ -139,7 +141,8 @@ def test_save_not_atomic(s):
 def test_random_state_moved(s):
     torch.save({"rng": torch.get_rng_state()}, "last.pt")
     expected = torch.rand(1)
-    return s.run("meta") and torch.rand(1) == expected
+    s.run("meta")
+    return torch.rand(1) == expected
 
 
 @gives()

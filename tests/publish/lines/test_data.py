@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from autograder.probes.compiles import counting_compiles
-from autograder.probes.profiles import contained_profiling
+from autograder.probes.profiles import contained_profiling, profiler_running
 from autograder.probes.workers import as_workers
 from tests.publish.lines.scene import close, error, gives
 
@@ -92,7 +92,7 @@ def test_wrong_profiler_window(s):
 @gives([False, False], [True, True])
 def test_data_wait_unprofiled(s):
     profiled = []
-    s.run(loader=(profiled.append(torch.autograd._profiler_enabled()) for _ in range(2)), train_on=id)
+    s.run(loader=(profiled.append(profiler_running()) for _ in range(2)), train_on=id)
     return profiled
 
 

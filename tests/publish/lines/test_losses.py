@@ -95,7 +95,7 @@ def test_classes_in_wrong_dimension(s):
 def _gpt():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {"vocab_size": 7, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": 1.0}
+    sizes = {"vocab_size": 7, "n_embd": 8, "n_layer": 1, "n_head": 1}
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, pad_token_id=0)).eval()
 
 

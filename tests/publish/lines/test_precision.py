@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.publish.lines.scene import close, error, flat, gives
+from autograder.probes.loop import flat_weights
+from tests.publish.lines.scene import close, error, gives
 
 
 @gives("cpu", "meta")
@@ -115,7 +116,7 @@ def test_scaler_out_of_order(s):
 def test_scaler_bypassed(s):
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(s.loss * 1e38).backward()
-    return flat(s.run(scaler=scaler).model.parameters()).isfinite().all()
+    return flat_weights(s.run(scaler=scaler).model).isfinite().all()
 
 
 @gives("last", "first")

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from pytest import approx
 from torch import nn
 
-from tests.publish.lines.scene import close, error, flat, gives
+from autograder.probes.loop import flat_weights
+from tests.publish.lines.scene import close, error, gives
 
 
 @gives()
@@ -53,7 +54,7 @@ def test_frozen_still_updated(s):
 @gives()
 def test_wrong_batches_skipped(s):
     s.run(loss=(s.loss - s.loss).sqrt())
-    return flat(s.model.parameters()).isfinite().all()
+    return flat_weights(s.model).isfinite().all()
 
 
 @gives()
