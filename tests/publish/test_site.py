@@ -137,6 +137,7 @@ def test_each_mistake_shows_its_lines_and_what_was_measured(site, lessons):
             assert page.select_one(".lines-wrong pre").get_text().strip() == lines.code("-")
             assert page.select_one(".lines-right pre").get_text().strip() == lines.code("+")
             assert bool(page.select("figure.chart")) == bool(lines.figure), mistake.id
+            assert page.select("#the-damage-measured :is(.evidence, figure, td)"), mistake.id
 
 
 @pytest.fixture(scope="module")
@@ -254,9 +255,7 @@ def test_site_builds_without_the_pretrained_model_and_says_so(tmp_path, monkeypa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the workflow runs on Linux")
-@pytest.mark.skipif(sys.platform == "win32", reason="the job runs on Linux")
 def test_the_workflow_pushes_the_notebooks_where_the_links_lead(repository, tmp_path):
-
     def git(*arguments):
         return subprocess.run(["git", *arguments], cwd=tmp_path, check=True, capture_output=True).stdout
 

@@ -1,6 +1,7 @@
 """The parts of the site's build that need no lesson to run."""
 
 import json
+import math
 
 import pytest
 
@@ -10,7 +11,7 @@ from autograder.doctor.report import Entry
 from autograder.grading.verdict import Result, Verdict
 from autograder.mistakes import catalogue
 from autograder.publish.colab import Repository
-from autograder.publish.site import folder, manual, mistake_pages, running
+from autograder.publish.site import comparisons, damage, folder, manual, mistake_pages, running
 from autograder.publish.site.cache import Cache, fingerprint
 from tests.submissions import save
 
@@ -77,9 +78,8 @@ def test_the_cache_computes_again_only_what_changed_or_is_damaged(tmp_path):
     assert get("b") == 2
 
 
-def test_a_lesson_that_fails_is_named(full):
-    if not full:
-        pytest.skip("runs with --full")
+@pytest.mark.full
+def test_a_lesson_that_fails_is_named():
     with pytest.raises(ValueError, match=r"(?s)02_zero_grad did not run.*ZeroDivisionError"):
         running._execute(course.find_lesson("02"), {"demo": "1 / 0"})
 
@@ -89,6 +89,39 @@ def test_every_mistake_with_a_page_has_its_lines():
     assert paged - mistake_pages.all_lines().keys() == set(), f"add them to {mistake_pages.LINES}"
     assert mistake_pages.all_lines().keys() <= paged
     assert {"missing-autocast", "missing-zero-grad"} <= mistake_pages.named_by_the_doctor()
+
+
+def test_exactly_the_pages_without_a_stored_answer_or_a_figure_compare_two_runs():
+    assert not mistake_pages.with_a_page(None), "only a lesson's mistakes are measured"
+    assert comparisons.TASKS.keys() == {
+        mistake.id
+        for lesson in course.lessons()
+        for mistake in mistake_pages.with_a_page(lesson)
+        if not (mistake_pages.all_lines()[mistake.id].figure or damage._source_of(mistake.id, lesson))
+    }
+
+
+def compared(mistake):
+    lines = mistake_pages.all_lines()[mistake]
+    return comparisons.compare(mistake, lines.code("-"), lines.code("+"))
+
+
+@pytest.mark.parametrize("mistake", comparisons.TASKS)
+def test_the_page_shows_that_the_wrong_lines_end_far_worse(mistake):
+    runs = compared(mistake)
+    assert runs.wrong[-1] > 10 * runs.right[-1]
+    page = mistake_pages.page(catalogue()[mistake], None, None, None, [])
+    for name, losses in {"Wrong": runs.wrong, "Correct": runs.right}.items():
+        [row] = (line.split("|") for line in page.splitlines() if line.startswith(f"| {name} |"))
+        assert [float(row[2]), float(row[3])] == pytest.approx([losses[0], losses[-1]], rel=0.005)
+
+
+def test_the_wrong_runs_have_their_pages_symptoms():
+    assert compared("loss-never-changes").wrong == pytest.approx([math.log(2)] * comparisons.UPDATES)
+    assert len(set(compared("zero-gradients").wrong)) == 1
+    losses = compared("weights-overwritten").wrong
+    jumps = [update for update in range(1, len(losses)) if losses[update] > losses[update - 1]]
+    assert jumps == list(range(comparisons.VALIDATE_EVERY, len(losses), comparisons.VALIDATE_EVERY))
 
 
 def test_the_lines_name_a_figure_of_their_lesson():

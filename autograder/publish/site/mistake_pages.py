@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autograder import course
 from autograder.mistakes import Mistake, catalogue
+from autograder.publish.site.comparisons import compare
 from autograder.publish.site.damage import Damage
 from autograder.publish.site.figures import Figure
 from autograder.publish.site.markdown import raw
@@ -81,13 +82,15 @@ def page(
     alike = [
         each for each in on_the_site if each.symptom and each.symptom == mistake.symptom and each != mistake
     ]
+    lines = all_lines().get(mistake.id)
     return fill(
         "mistake.md",
         mistake=mistake,
         exercise=damage and damage.exercise,
         description=json.dumps(f"{mistake.title}, in PyTorch. {mistake.explanation}".replace("`", "")),
         lesson=lesson,
-        lines=all_lines().get(mistake.id),
+        lines=lines,
+        comparison=lines and compare(mistake.id, lines.code("-"), lines.code("+")),
         damage=damage and raw(fill("damage.html", damage=damage)),
         figure=figure and raw(figure.html()),
         alike=alike and raw(fill("causes.html", mistakes=alike, folder="")),
