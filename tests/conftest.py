@@ -98,6 +98,15 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(scope="module")
+def no_ranks_left():
+    """Otherwise the ranks stay alive, and wait for the next launch."""
+    from autograder.ranks import stop_ranks
+
+    yield
+    stop_ranks()
+
+
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory):
     """A git repository of the files that an install needs, as they are now, with the tag "pinned"."""

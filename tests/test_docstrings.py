@@ -46,12 +46,7 @@ def run_of(answer):
     return trial.run(problem, problem.batches([8]))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def no_ranks_left():
-    yield
-    ranks.stop_ranks()
-
-
+@pytest.mark.usefixtures("no_ranks_left")
 @pytest.mark.parametrize("name", PUBLIC)
 def test_example_is_true(name, full, tmp_path, monkeypatch):
     if name in ("RanksTimedOut", "stop_ranks") and not full:

@@ -272,9 +272,14 @@ def train_on_ranks(model, batches, criterion, optimizer):
     rank must make the same updates as a single process that starts from rank 0's weights and trains on the
     concatenated batches of all ranks. At each step, all ranks have the same batch size.
 
-    Example: the model is `nn.Linear(1, 1, bias=False)` with weight 0 on rank 0, and the loss is
-    `nn.MSELoss()`. Each of two ranks has one sample, with x = 1, and y = 1 on rank 0 and y = 3 on rank 1.
-    After the call, with SGD at learning rate 0.25, the weight is 1.0 on both ranks.
+    >>> def example():
+    ...     model = nn.Linear(1, 1, bias=False)
+    ...     nn.init.constant_(model.weight, dist.get_rank())
+    ...     batch = torch.ones(1), torch.tensor([[1.0], [3.0]])[dist.get_rank()]
+    ...     train_on_ranks(model, [batch], nn.MSELoss(), torch.optim.SGD(model.parameters(), lr=0.25))
+    ...     return model.weight.item()
+    >>> launch(example)
+    [1.0, 1.0]
     """
     ### BEGIN SOLUTION
     wrapped = DistributedDataParallel(model)
@@ -307,8 +312,12 @@ def save_on_rank_zero(path, model):
 
     `path` may hold an older checkpoint. Only rank 0 writes, and no rank returns before it has finished.
 
-    Example: after `save_on_rank_zero(path, DistributedDataParallel(nn.Linear(2,
-    1)))`, `list(torch.load(path))` is `['weight', 'bias']` on every rank.
+    >>> import tempfile
+    >>> def example(path):
+    ...     save_on_rank_zero(path, DistributedDataParallel(nn.Linear(2, 1)))
+    ...     return list(torch.load(path))
+    >>> launch(example, Path(tempfile.mkdtemp(), "model.pt"))
+    [['weight', 'bias'], ['weight', 'bias']]
     """
     ### BEGIN SOLUTION
     if dist.get_rank() == 0:
@@ -340,9 +349,16 @@ def accumulate_on_ranks(model, micro_batches, criterion, optimizer):
     the same size. Each gradient may be all-reduced only once, whether all gradients go in one call or in
     several. Keep only one micro-batch's graph alive at a time.
 
-    Example: the model is `nn.Linear(1, 1, bias=False)` with weight 0, and the loss is `nn.MSELoss()`. Each
-    micro-batch is one sample with x = 1. Rank 0 has y = 1 and y = 2, and rank 1 has y = 3 and y = 6. After
-    the call, with SGD at learning rate 0.25, the weight is 1.5 on both ranks.
+    >>> def example():
+    ...     model = nn.Linear(1, 1, bias=False)
+    ...     nn.init.zeros_(model.weight)
+    ...     targets = torch.tensor([[1.0, 2.0], [3.0, 6.0]])[dist.get_rank()]
+    ...     micro_batches = [(torch.ones(1), y) for y in targets.split(1)]
+    ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    ...     accumulate_on_ranks(DistributedDataParallel(model), micro_batches, nn.MSELoss(), optimizer)
+    ...     return model.weight.item()
+    >>> launch(example)
+    [1.5, 1.5]
     """
     ### BEGIN SOLUTION
     optimizer.zero_grad()
@@ -381,8 +397,11 @@ def evaluate_on_ranks(model, loader, criterion):
     `model` is a plain module, equal on all ranks. Run it in evaluation mode, and build no graph. The ranks'
     batches differ in size and in number, and a rank may have none.
 
-    Example: rank 0 has three samples with a loss of 1 each, and rank 1 has one sample with a loss of 5. The
-    call returns 2.0 on both ranks.
+    >>> def example():
+    ...     errors = torch.tensor([1.0, 1.0, 1.0] if dist.get_rank() == 0 else [5.0])
+    ...     return evaluate_on_ranks(nn.Identity(), [(errors, torch.zeros_like(errors))], nn.L1Loss())
+    >>> launch(example)
+    [2.0, 2.0]
     """
     ### BEGIN SOLUTION
     model.eval()

@@ -242,8 +242,8 @@ def make_rank_loader(dataset, batch_size, seed):
     All ranks get the same number of samples. Together they cover the dataset, with as few duplicates as
     possible. `seed` decides the shuffle, and `loader.sampler.set_epoch(epoch)` gives a new shuffle.
 
-    Example: on two ranks, `[len(batch) for batch in make_rank_loader(range(11), 4, seed=0)]` is `[4, 2]` on
-    each rank.
+    >>> launch(lambda: [len(batch) for batch in make_rank_loader(range(11), 4, seed=0)])
+    [[4, 2], [4, 2]]
     """
     ### BEGIN SOLUTION
     sampler = DistributedSampler(dataset, shuffle=True, seed=seed)
@@ -272,8 +272,15 @@ def train_epochs_on_ranks(model, loader, criterion, optimizer, epochs):
     `epochs` is a range, such as `range(5, 8)` for a run that resumes at epoch 5. On every rank, each epoch
     must have the order that `loader.sampler`, a DistributedSampler, gives for that epoch's number.
 
-    Example: with `epochs=range(5, 8)` and 4 batches per rank, each rank makes 12 updates. The first 4 use the
-    sampler's order for epoch 5.
+    >>> def example():
+    ...     dataset = TensorDataset(torch.ones(8, 1), torch.ones(8, 1))
+    ...     loader = DataLoader(dataset, batch_size=1, sampler=DistributedSampler(dataset))
+    ...     model = DistributedDataParallel(nn.Linear(1, 1))
+    ...     optimizer = torch.optim.Adam(model.parameters())
+    ...     train_epochs_on_ranks(model, loader, nn.MSELoss(), optimizer, range(5, 8))
+    ...     return int(optimizer.state[model.module.weight]["step"])
+    >>> launch(example)  # the updates of each rank: 3 epochs of 4 batches
+    [12, 12]
     """
     ### BEGIN SOLUTION
     model.train()
@@ -325,8 +332,9 @@ def predict_on_ranks(model, dataset, batch_size):
     in batches of at most `batch_size`, in evaluation mode and without building a graph. The samples may not
     divide evenly between the ranks, but there is at least one sample for each rank.
 
-    Example: the five samples have x = 0, 1, 2, 3 and 4. On two ranks,
-    `predict_on_ranks(nn.Identity(), dataset, 2)` returns `tensor([0, 1, 2, 3, 4])` on both.
+    >>> dataset = TensorDataset(torch.arange(5), torch.zeros(5))
+    >>> launch(predict_on_ranks, nn.Identity(), dataset, 2)
+    [tensor([0, 1, 2, 3, 4]), tensor([0, 1, 2, 3, 4])]
     """
     ### BEGIN SOLUTION
     loader = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, shuffle=False))

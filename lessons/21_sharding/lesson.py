@@ -355,8 +355,15 @@ def shard_model(model, mesh, make_optimizer):
     gathered (unsharded) at a time. `make_optimizer(parameters)` builds the optimizer. All ranks start with
     equal weights.
 
-    Example: `model.head` is `nn.Linear(8, 10)`. After `shard_model(model, mesh, torch.optim.Adam)` on two
-    ranks, `model.head.weight.to_local().shape` is `(5, 8)` on each rank.
+    >>> def example():
+    ...     model = nn.Module()
+    ...     model.embed = nn.Linear(4, 8)
+    ...     model.blocks = nn.ModuleList([nn.Linear(8, 8)])
+    ...     model.head = nn.Linear(8, 10)
+    ...     shard_model(model, init_device_mesh("cpu", (2,)), torch.optim.Adam)
+    ...     return tuple(model.head.weight.to_local().shape)
+    >>> launch(example)
+    [(5, 8), (5, 8)]
     """
     ### BEGIN SOLUTION
     for block in model.blocks:
@@ -408,9 +415,17 @@ def load_sharded(folder, model, optimizer):
 
     The number of ranks may differ from the number that saved. A scheduler may have changed the learning rate.
 
-    Example: two ranks call `save_sharded` while the learning rate is 0.003. Three new ranks build an
-    optimizer with `lr=0.01` and call `load_sharded`. They now have the saved weights, and a learning rate of
-    0.003.
+    >>> def example(save_or_load, folder, lr):
+    ...     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    ...     model = fully_shard(nn.Linear(6, 6), mesh=mesh)
+    ...     optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+    ...     save_or_load(folder, model, optimizer)
+    ...     return optimizer.param_groups[0]["lr"]
+    >>> folder = Path(tempfile.mkdtemp())
+    >>> launch(example, save_sharded, folder, 0.003, ranks=2)
+    [0.003, 0.003]
+    >>> launch(example, load_sharded, folder, 0.01, ranks=3)
+    [0.003, 0.003, 0.003]
     """
     ### BEGIN SOLUTION
     model_state, optimizer_state = get_state_dict(model, optimizer)

@@ -392,8 +392,12 @@ def prepare_patient_data(x, y, patients, held_out, augment, copies):
     Both sides are returned as (x - mean) / std. `baseline` is a float: the validation accuracy of a model
     that always answers 0.
 
-    For example, take 100 rows, of which 20 are held out and 2 others are duplicates of those. If 6 of the
-    remaining 78 have class 1, then with copies=3, `train_x` has 78 + 18 rows and `val_x` has 20.
+    >>> x = torch.tensor([[1.0], [2.0], [3.0], [4.0], [5.0], [5.0]])  # the last record is stored twice
+    >>> y = torch.tensor([0, 1, 0, 0, 1, 1])
+    >>> patients = torch.tensor([7, 7, 7, 8, 8, 9])
+    >>> data = prepare_patient_data(x, y, patients, torch.tensor([8]), lambda rows: rows + 0.01, copies=2)
+    >>> len(data["train_x"]), len(data["val_x"]), data["baseline"]  # 3 real rows and 2 copies for training
+    (5, 2, 0.5)
     """
     ### BEGIN SOLUTION
     is_val = torch.isin(patients, held_out)

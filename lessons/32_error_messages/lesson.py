@@ -402,7 +402,13 @@ def tagging_loss(model, sentences, tags):
         h = h + relu(mix(h))
         logits = head(h * sigmoid(gate(h)))
 
-    For example, tagging_loss(tagger, [[5, 0, 7, 2, 9], [4]], [[1, 3, 2, 2, 1], [3]]) is a mean over 4 + 1 tokens.
+    >>> model = nn.ModuleDict({name: nn.Linear(3, 3) for name in ("mix", "gate", "head")})
+    >>> model.update({"embed": nn.Embedding(20, 3), "position": nn.Embedding(4, 3)})
+    >>> both = tagging_loss(model, [[5, 0, 7, 2, 9], [4]], [[1, 3, 2, 2, 1], [3]])
+    >>> first = tagging_loss(model, [[5, 0, 7, 2]], [[1, 3, 2, 2]])
+    >>> second = tagging_loss(model, [[4]], [[3]])
+    >>> torch.allclose(both, (4 * first + second) / 5)  # a mean over 4 + 1 tokens
+    True
     """
     ### BEGIN SOLUTION
     device = model.head.weight.device

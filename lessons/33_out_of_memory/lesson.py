@@ -505,8 +505,12 @@ def train_within_memory(model, batches, held_out, optimizer, rows):
     - A pass's logits are freed before its backward pass, and before the next forward pass.
     - During evaluation there is no graph, and no gradient is in memory.
 
-    Example: with two batches, `train_within_memory(model, batches, held_out, optimizer, 4)` gives a pair such as
-    `([8.47, 8.31], 0.02)`.
+    >>> model = nn.Embedding.from_pretrained(torch.zeros(4, 4), freeze=False)  # the first loss is ln(4)
+    >>> batch = torch.tensor([[0, 1], [2, 3], [0, 2]]), torch.tensor([[1, 2], [3, 0], [1, 3]])
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    >>> losses, accuracy = train_within_memory(model, [batch, batch], batch, optimizer, rows=2)
+    >>> [round(loss, 2) for loss in losses], accuracy
+    ([1.39, 1.19], 1.0)
     """
     ### BEGIN SOLUTION
     model.train()

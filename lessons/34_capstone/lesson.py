@@ -428,8 +428,6 @@ def held_out_loss(model, batches):
     `model` is a plain module. Run it in evaluation mode and in float32, and build no graph. The ranks' lists
     of batches differ in length, and one may be empty. Do not read a tensor's value in each batch.
 
-    For an untrained model of 256 tokens, held_out_loss(model, [(x1, y1), (x2, y2)]) is about 5.7.
-
     >>> model = nn.Embedding.from_pretrained(torch.zeros(256, 256))  # all logits are 0, so the loss is ln(256)
     >>> round(held_out_loss(model, to_batches(to_rows("Off with her head!", context=8), 2, "cpu")), 3)
     5.545
@@ -488,8 +486,19 @@ def fit_gpt(model, optimizer, scheduler, train_rows, held_out_rows, config, repo
     that never stopped. A run that was already finished makes no update, and still returns its held-out loss.
     Each step and each rank has its own dropout masks. Without dropout, several ranks match one process.
 
-    Example: with steps=5 and report_every=2, it reports after updates 2, 4 and 5, as in report(2, 5.31,
-    5.12).
+    >>> import tempfile, types
+    >>> config = types.SimpleNamespace(
+    ...     steps=5, report_every=2, batch_size=2, micro_batch_size=1, seed=0, max_norm=1.0, bf16=False
+    ... )
+    >>> config.checkpoint = Path(tempfile.mkdtemp(), "checkpoint.pt")
+    >>> model = nn.Embedding(256, 256)
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    >>> rows = to_rows("Off with her head!", context=8)
+    >>> score = fit_gpt(model, optimizer, scheduler, rows, rows, config, lambda done, *losses: print(done))
+    2
+    4
+    5
     """
     ### BEGIN SOLUTION
     rank, world_size = rank_and_world_size()

@@ -1,8 +1,9 @@
-"""The `>>>` examples in the exercises' docstrings are true of the solutions."""
+"""Each exercise's docstring has a `>>>` example, which is true of the solution."""
 
 import ast
 import doctest
 
+import pytest
 import torch
 
 from autograder import course
@@ -18,13 +19,16 @@ def docstrings(code):
     return [ast.get_docstring(node) or "" for node in definitions]
 
 
+@pytest.mark.usefixtures("no_ranks_left")
 def test_examples_are_true_of_the_solution(exercise, tmp_path, monkeypatch):
     """An example sees the setup, given and answer cells, and an empty folder. It sets its own seed."""
     monkeypatch.chdir(tmp_path)
     path = course.SOLUTIONS / f"{exercise.lesson}.ipynb"
     report = []
+    runner = doctest.DocTestRunner(verbose=False, optionflags=FLAGS)
     for text in docstrings(cells(path)[f"{exercise.name}-answer"]):
         example = doctest.DocTestParser().get_doctest(text, namespace(path), exercise.name, None, 0)
         with torch.random.fork_rng(devices=[]):
-            doctest.DocTestRunner(verbose=False, optionflags=FLAGS).run(example, out=report.append)
+            runner.run(example, out=report.append)
+    assert runner.tries, "no docstring has an example"
     assert not report, "".join(report)

@@ -35,6 +35,7 @@ from autograder.ranks.launcher import uses_gpus
 from autograder.ranks.supervision import Supervisor
 from tests.executing import execute, outputs
 
+pytestmark = pytest.mark.usefixtures("no_ranks_left")
 METHODS = ["fork", "spawn"] if sys.platform == "linux" else ["spawn"]
 
 
@@ -49,12 +50,6 @@ def costly_method(method, full):
     """For tests that end the ranks, since starting spawned ones again takes seconds."""
     if method != METHODS[0] and not full:
         pytest.skip("runs with --full")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_ranks_afterwards():
-    yield
-    stop_ranks()
 
 
 def total(value=1.0):

@@ -11,14 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autograder.probes.collectives import watch_collectives
 from autograder.probes.shards import is_sharded, state_bytes
-from autograder.ranks import stop_ranks
 from tests.publish.lines.scene import close, error, gives
 
-
-@pytest.fixture(scope="module", autouse=True)
-def no_ranks_left():
-    yield
-    stop_ranks()
+pytestmark = pytest.mark.usefixtures("no_ranks_left")
 
 
 def _of_each_rank(value):
