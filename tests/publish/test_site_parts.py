@@ -110,7 +110,8 @@ def compared(mistake):
 def test_the_page_shows_that_the_wrong_lines_end_far_worse(mistake):
     runs = compared(mistake)
     assert runs.wrong[-1] > 10 * runs.right[-1]
-    page = mistake_pages.page(catalogue()[mistake], None, None, None, [])
+    entry = catalogue()[mistake]
+    page = mistake_pages.page(entry, course.find_lesson(entry.lesson), None, None, [])
     for name, losses in {"Wrong": runs.wrong, "Correct": runs.right}.items():
         [row] = (line.split("|") for line in page.splitlines() if line.startswith(f"| {name} |"))
         assert [float(row[2]), float(row[3])] == pytest.approx([losses[0], losses[-1]], rel=0.005)

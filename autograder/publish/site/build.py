@@ -88,9 +88,8 @@ def _front_page(chapters: Sequence[Chapter], repository: Repository | None) -> s
 
 
 def _mistake_pages(chapters: Sequence[Chapter]) -> dict[str, str]:
-    others = mistake_pages.with_a_page(None)
-    every = [*(mistake for chapter in chapters for mistake in chapter.mistakes), *others]
-    pages = {mistake.id: mistake_pages.page(mistake, None, None, None, every) for mistake in others}
+    every = [mistake for chapter in chapters for mistake in chapter.mistakes]
+    pages = {}
     for chapter in chapters:
         for mistake in chapter.mistakes:
             figure = mistake_pages.figure_of(mistake, chapter.lesson, chapter.run)
@@ -102,7 +101,7 @@ def _mistake_pages(chapters: Sequence[Chapter]) -> dict[str, str]:
     }
     lists = {
         part: raw(fill("causes.html", mistakes=mistakes, folder=""))
-        for part, mistakes in (groups | {"Other mistakes": others}).items()
+        for part, mistakes in groups.items()
         if mistakes
     }
     lessons = [chapter.lesson for chapter in chapters]

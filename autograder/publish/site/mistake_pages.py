@@ -74,7 +74,7 @@ def figure_of(mistake: Mistake, lesson: course.Lesson, run: Run) -> Figure | Non
 
 def page(
     mistake: Mistake,
-    lesson: course.Lesson | None,
+    lesson: course.Lesson,
     damage: Damage | None,
     figure: Figure | None,
     on_the_site: list[Mistake],
